@@ -1,0 +1,1 @@
+"""Evidence: traces, replay, simulation and reports."""

@@ -1,0 +1,1 @@
+"""Decisions. Nothing here opens a socket or reads a clock: time and events are arguments."""

@@ -1,0 +1,129 @@
+"""What the gateway and the simulator tell the policies, and what they get back."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+
+class CacheTerms(Struct, frozen=True):
+    """How one model caches on one TTL tier. Prices are multiples of the uncached input price."""
+
+    ttl: float | None = 300.0
+    """Seconds from the start of the last use. None on an engine, where only eviction ends an entry."""
+    read_price: float = 0.1
+    write_price: float = 1.25
+    min_tokens: int = 1024
+    warm_output_tokens: int = 0
+    """What the cheapest safe warm is forced to generate."""
+    output_price: float = 5.0
+    reads_use_quota: bool = True
+    long_ttl: float | None = None
+    long_write_price: float = 2.0
+
+
+class Lane(Struct, frozen=True, cache_hash=True):
+    """Traffic that shares a credential, a model and cache terms."""
+
+    tenant: str
+    scope: str
+    """The tenant and its credential. Prefixes, hints and ledgers never cross scopes."""
+    model: str
+    quota: str
+    """Lanes with the same quota compete for the same headroom."""
+    terms: CacheTerms
+
+
+class Prompt(Protocol):
+    """What must be kept to send a request again. Policies hold it and never look inside."""
+
+    @property
+    def size(self) -> int:
+        """Bytes of memory it takes."""
+
+    def cut(self, links: int) -> "Prompt":
+        """A prompt that holds only the first `links` links."""
+
+
+class Request(Struct):
+    """A real request, as a chain of running hashes: equal links mean equal prefixes."""
+
+    lane: Lane
+    chain: Sequence[int]
+    """Never empty. Scope and model are part of every link."""
+    tokens: Sequence[int]
+    """Estimated tokens up to and including each link."""
+    opening: int
+    """Links through the first user message, from 1 to len(chain). They name the conversation."""
+    prompt: Prompt | None
+    """None when there is no cheap, safe warm for it."""
+    markers: Sequence[int] | None = None
+    """The prefix lengths, in links and ascending, that the upstream stores. None means any."""
+    session: str | None = None
+    hold: float | None = None
+    """Seconds within which the client expects to return; 0 means never."""
+    protected: bool = False
+
+    @property
+    def conversation(self) -> "PrefixKey":
+        return self.chain[self.opening - 1], self.session or ""
+
+
+PrefixKey = tuple[int, str | None]
+"""A link, with the session id ("" for none) of a conversation, or None for a shared prefix."""
+
+
+class Usage(Struct):
+    """What a reply reported. A cache count that it left out is None, not zero."""
+
+    input_tokens: int
+    """The whole prompt, cached or not."""
+    output_tokens: int = 0
+    read_tokens: int | None = None
+    write_tokens: int | None = None
+    stop: str = ""
+    """`tool_use`, `end_turn`, or empty for anything else."""
+
+    def cost(self, terms: CacheTerms) -> float:
+        """The input bill in uncached-token units. With no write count, a cacheable miss is a write."""
+        read = self.read_tokens or 0
+        cold = self.input_tokens - read
+        written = self.write_tokens
+        if written is None:
+            written = cold if self.input_tokens >= terms.min_tokens else 0
+        return read * terms.read_price + written * terms.write_price + cold - written
+
+
+class Warm(Struct):
+    """A request to send only to keep a prefix cached. A refresh expects a read, a refill a write."""
+
+    kind: Literal["refresh", "refill"]
+    key: PrefixKey
+    lane: Lane
+    prompt: Prompt
+    chain: Sequence[int]
+    tokens: Sequence[int]
+    """As in `Request`, for just the links to warm, corrected by real usage."""
+    last_used: float
+    """When the last request or warm that used this prefix started."""
+    value: float = 0.0
+
+
+class Headroom(Struct, frozen=True):
+    """What a quota leaves for warms once its margin is set aside. Unlimited is `math.inf`."""
+
+    requests: float
+    tokens: float
+    """With `requests`: what may start right now."""
+    requests_per_minute: float
+    tokens_per_minute: float
+    """With `requests_per_minute`: the limit less measured real traffic."""
+
+
+class Ledger(Struct, frozen=True):
+    """One scope's last day over all gateways, in uncached-token units."""
+
+    real_spend: float = 0.0
+    warm_spend: float = 0.0
+    gain: float = 0.0
+    """What real requests saved by reading tokens that only a warm had kept."""
