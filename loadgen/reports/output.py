@@ -1,0 +1,62 @@
+"""Shows a report as a table or JSON on standard output, and as a page in a file."""
+
+import sys
+from pathlib import Path
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from gateway.errors import BadInput
+from loadgen.reports.figures import evidence_line, figures, notes, setting_line
+from loadgen.reports.report import CHART_ONLY, Report
+from loadgen.reports.verdict import verdict
+
+UNBOUNDED_WIDTH = 10_000
+
+
+def emit(report: Report, *, as_json: bool = False, html: Path | None = None) -> None:
+    """The figures are printed first, so that a page that cannot be written loses nothing."""
+    report = msgspec.structs.replace(report, verdict=report.verdict or verdict(report))
+    if as_json:
+        print(_as_json(report))
+    else:
+        _print_table(report)
+    if html is not None:
+        from loadgen.reports.page import report_page
+
+        write_page(html, report_page(report))
+
+
+def write_page(path: Path, page: str) -> None:
+    try:
+        path.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}") from error
+    print(f"Wrote {path}", file=sys.stderr)
+
+
+def _as_json(report: Report) -> str:
+    document = msgspec.to_builtins(report)
+    for part in [*document["arms"], document["setting"] or {}]:
+        for key in CHART_ONLY:
+            part.pop(key, None)
+    return msgspec.json.format(msgspec.json.encode(document)).decode()
+
+
+def _print_table(report: Report) -> None:
+    # Wide enough that no figure is ever cut short; the table takes only the room it needs.
+    console = Console(markup=False, highlight=False, emoji=False, width=UNBOUNDED_WIDTH)
+    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False)
+    for arm in report.arms:
+        table.add_column("\n".join(filter(None, (arm.label, arm.policy))), justify="right")
+    for figure in figures(report):
+        table.add_row(figure.name, *figure.cells)
+    if report.setting:
+        console.print(setting_line(report))
+    console.print(evidence_line(report))
+    console.print(table)
+    for note in notes(report):
+        console.print(note)
+    console.print(report.verdict, style="bold")

@@ -1,0 +1,71 @@
+"""The one sentence that opens a report."""
+
+from loadgen.reports.report import BASELINE, Arm, Report
+
+CALIBRATION_TOLERANCE = 0.05
+SMALLEST_GAIN = 0.005
+"""Less than this is within what two runs of the same traffic differ by."""
+
+
+def baseline_of(arm: Arm, report: Report) -> Arm | None:
+    """The demand-only arm that ran on the same upstream."""
+    return next((a for a in report.arms if a.policy == BASELINE and a.label == arm.label), None)
+
+
+def change(value: float | None, baseline: float | None) -> float | None:
+    return value / baseline - 1 if value is not None and baseline else None
+
+
+def verdict(report: Report) -> str:
+    if doubt := _doubt(report):
+        return f"No verdict: {doubt}."
+    on_engine = report.setting is not None and report.setting.cache_ttl is None
+    changes = _changes(report, "cold_tokens" if on_engine else "cost")
+    if not changes:
+        return f"No verdict: {_why_nothing_compares(report)}."
+    best = min(changes, key=changes.__getitem__)
+    gain = -changes[best]
+    what = "the tokens that real requests had to prefill" if on_engine else "the input bill"
+    if gain >= SMALLEST_GAIN:
+        saves = "saved" if report.evidence == "real" else "would save"
+        return f"Warming with {best} {saves} {gain:.1%} of {what}."
+    effect = f"adds {-gain:.1%} to" if gain <= -0.0005 else "takes under 0.5% off"
+    return f"At best, {best} {effect} {what}: warming does not pay here."
+
+
+def _doubt(report: Report) -> str | None:
+    if report.calibration is None:
+        return None
+    difference = report.calibration.difference
+    if difference is None:
+        return "the upstream reported no cache counts to check the simulation against"
+    if abs(difference) > CALIBRATION_TOLERANCE:
+        return (
+            f"the simulated cost differs from the observed cost by {difference:+.1%}, "
+            f"more than the {CALIBRATION_TOLERANCE:.0%} allowed"
+        )
+    return None
+
+
+def _deployable(report: Report) -> list[tuple[Arm, Arm]]:
+    """Each warming arm that ran and that a gateway can run, with its baseline."""
+    arms = [arm for arm in report.arms if arm.policy not in (BASELINE, "oracle") and not arm.not_measured]
+    return [(arm, baseline) for arm in arms if (baseline := baseline_of(arm, report))]
+
+
+def _changes(report: Report, figure: str) -> dict[str, float]:
+    # A failed request is not billed, so it would pass for a saving.
+    pairs = [(arm, baseline) for arm, baseline in _deployable(report) if arm.failures == baseline.failures]
+    changes = {arm.name: change(getattr(arm, figure), getattr(baseline, figure)) for arm, baseline in pairs}
+    return {name: value for name, value in changes.items() if value is not None}
+
+
+def _why_nothing_compares(report: Report) -> str:
+    pairs = _deployable(report)
+    if not pairs:
+        return f"no policy that a gateway can run was compared with {BASELINE}"
+    if any(arm.failures != baseline.failures for arm, baseline in pairs):
+        return "the arms did not answer the same number of requests"
+    if all(arm.failures == arm.requests for arm, _ in pairs):
+        return "no request was answered"
+    return "the upstream reported no cache counts"
