@@ -1,0 +1,15 @@
+"""The wire formats, one to a file."""
+
+from gateway.apis.chat import Chat
+from gateway.apis.completions import Completions, Embeddings
+from gateway.apis.messages import CountTokens, Messages
+from gateway.apis.responses import Responses
+
+CHAT = Chat()
+COMPLETIONS = Completions()
+EMBEDDINGS = Embeddings()
+RESPONSES = Responses()
+MESSAGES = Messages()
+COUNT_TOKENS = CountTokens()
+
+BY_PATH = {api.path: api for api in (CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS)}

@@ -1,0 +1,169 @@
+"""What every wire format provides."""
+
+import re
+from collections.abc import Sequence
+from typing import ClassVar
+
+from msgspec import Raw, Struct
+
+from gateway.apis import splice
+from gateway.apis.chain import ChainBuilder, Fields, blocks_of
+from policies.events import Usage
+
+MOST_OBJECTS = 1_000_000
+LONGEST_MODEL_NAME = 256
+_LARGEST_COUNT = 10**9
+
+Number = int | float | str | None
+"""Providers accept `100.0` and `"100"` for a count, so the gateway must too."""
+ABSENT = Raw()
+PLACEHOLDER = b'{"role":"user","content":"."}'
+
+
+class Reading(Struct):
+    """What the gateway needs to know of a request body."""
+
+    model: str
+    size: int
+    """Bytes of prompt text, with media counted by a bounded estimate."""
+    media_size: int = 0
+    chain: Sequence[int] = ()
+    sizes: Sequence[int] = ()
+    opening: int = 0
+    markers: Sequence[int] = ()
+    tier: str = ""
+    """The cache lifetime that it asks for, as the API spells it."""
+    explicit_caching: bool = False
+    stream: bool = False
+    hides_usage: bool = False
+    """A stream that reports usage only if the gateway asks on the client's behalf."""
+    has_stream_options: bool = False
+    max_output: int | None = None
+    warmable: bool = False
+    remote_media: bool = False
+
+
+class WarmStyle(Struct, frozen=True):
+    """The cheapest request that an upstream accepts."""
+
+    output_tokens: int
+    output_field: str = "max_tokens"
+    prewarm: bool = False
+
+
+class Reply:
+    """What has been learned so far from a reply's events."""
+
+    __slots__ = ("ended", "failed", "stop", "usage")
+
+    def __init__(self) -> None:
+        self.usage: Usage | None = None
+        self.stop = ""
+        self.ended = False
+        self.failed = False
+
+
+def count(number: Number) -> int | None:
+    """None for anything that is not a plausible count."""
+    if number is None:
+        return None
+    try:
+        whole = int(float(number))
+    except (ValueError, OverflowError):
+        return None
+    return min(whole, _LARGEST_COUNT) if whole >= 0 else None
+
+
+def is_set(field: Raw) -> bool:
+    return bool(field) and bytes(field) not in (b"null", b"false", b"[]")
+
+
+def has_items(fields: dict[str, bytes], name: str) -> bool:
+    value = fields.get(name, b"null")
+    return value.startswith(b"[") and bool(splice.elements(value))
+
+
+def tool_types(tools: Sequence[Fields] | None) -> set[bytes]:
+    return {bytes(tool.get("type", b'"custom"')).strip(b'"') for tool in tools or ()}
+
+
+def reading_of(builder: ChainBuilder, model: str) -> Reading:
+    return Reading(
+        model,
+        size=builder.sizes[-1] if builder.sizes else 0,
+        media_size=builder.media_size,
+        chain=builder.chain,
+        sizes=builder.sizes,
+        opening=builder.opening or len(builder.chain),
+        markers=builder.markers,
+        tier=builder.tier,
+        remote_media=builder.remote_media,
+    )
+
+
+def first_messages(messages: bytes, links: int) -> bytes:
+    """The messages that make up `links` links, counted as `ChainBuilder.add_messages` counts them."""
+    kept: list[bytes] = []
+    opened = False
+    for message in splice.elements(messages):
+        if links <= 0:
+            break
+        fields = splice.members(message)
+        blocks = []
+        if not opened and fields.get("role") == b'"user"':
+            opened = True
+            content = fields.get("content", b"null")
+            if blocks_of(Raw(splice.readable(content))):
+                blocks = splice.elements(content)
+        whole = len(blocks) <= links
+        kept.append(message if whole else splice.edit(message, {"content": splice.array(blocks[:links])}))
+        links -= max(1, len(blocks))
+    return splice.array(kept)
+
+
+def with_a_question(messages: bytes) -> bytes:
+    """Most chat templates refuse a conversation in which the user has not spoken."""
+    items = splice.elements(messages)
+    if any(splice.members(item).get("role") == b'"user"' for item in items):
+        return messages
+    return splice.array([*items, PLACEHOLDER])
+
+
+class Api:
+    name: ClassVar[str]
+    path: ClassVar[str]
+    dialect: ClassVar[str] = "openai"
+    notable_events: ClassVar[re.Pattern[bytes]] = re.compile(rb'"usage"')
+    """Matches every stream event that `read_event` needs. The rest pass unparsed."""
+
+    def read(self, body: bytes, scope: bytes = b"") -> Reading:
+        # Each object costs far more memory parsed than its two bytes of JSON.
+        if len(body) > 2 * MOST_OBJECTS and body.count(b"{") > MOST_OBJECTS:
+            raise splice.invalid(f"The request body has more than {MOST_OBJECTS:,} opening braces.")
+        reading = self._read(body, scope)
+        if len(reading.model) > LONGEST_MODEL_NAME:
+            raise splice.invalid(f"The model name is longer than {LONGEST_MODEL_NAME} characters.")
+        return reading
+
+    def _read(self, body: bytes, scope: bytes) -> Reading:
+        raise NotImplementedError
+
+    def read_reply(self, body: bytes, reply: Reply) -> None:
+        """Read a reply that was not streamed."""
+        self.read_event(body, reply)
+
+    def read_event(self, data: bytes, reply: Reply) -> bool:
+        """Read one event's data. True if it carries usage and nothing else."""
+        raise NotImplementedError
+
+    def cut(self, body: bytes, links: int) -> bytes:
+        """The same request, holding only the first `links` links of its prompt."""
+        raise NotImplementedError
+
+    def warm(self, body: bytes, style: WarmStyle) -> bytes:
+        """The same prompt and cache settings, with the least output and no side effect."""
+        raise NotImplementedError
+
+    def with_long_ttl(self, body: bytes) -> bytes | None:
+        """None where the API has no longer tier."""
+        return None

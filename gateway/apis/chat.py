@@ -1,0 +1,216 @@
+"""OpenAI's Chat Completions, and the parts that the older Completions API shares with it."""
+
+import re
+
+from msgspec import Raw, Struct
+from msgspec.json import Decoder
+
+from gateway.apis import splice
+from gateway.apis.base import (
+    ABSENT,
+    Api,
+    Number,
+    Reading,
+    Reply,
+    WarmStyle,
+    count,
+    first_messages,
+    has_items,
+    is_set,
+    reading_of,
+    tool_types,
+    with_a_question,
+)
+from gateway.apis.chain import ChainBuilder, Fields
+from policies.events import Usage
+
+CLIENT_TOOLS = {b"function", b"custom"}
+_STOPS = {"stop": "end_turn", "tool_calls": "tool_use", "function_call": "tool_use"}
+_OUTPUT_FIELDS = ("max_completion_tokens", "max_tokens")
+_NOT_IN_A_WARM: dict[str, bytes | None] = dict.fromkeys(
+    (
+        *_OUTPUT_FIELDS,
+        "min_tokens",
+        "n",
+        "best_of",
+        "stream",
+        "stream_options",
+        "store",
+        "metadata",
+        "prediction",
+    )
+)
+
+
+class CacheOptions(Struct):
+    mode: str | None = None
+    ttl: str | None = None
+
+
+class TokenDetails(Struct):
+    cached_tokens: Number = None
+    cache_write_tokens: Number = None
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class CompletionBody(Struct):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: Raw = ABSENT
+    max_tokens: Number = None
+    max_completion_tokens: Number = None
+    n: Number = None
+    best_of: Number = None
+
+    def describe_output(self, reading: Reading) -> None:
+        cap = count(self.max_completion_tokens) or count(self.max_tokens)
+        if cap is not None:
+            reading.max_output = cap * (count(self.best_of) or count(self.n) or 1)
+        if self.stream:
+            options = splice.parse(_STREAM_OPTIONS, bytes(self.stream_options) or b"null")
+            reading.stream = True
+            reading.has_stream_options = bool(self.stream_options)
+            reading.hides_usage = not (options and options.include_usage)
+
+
+class _Body(CompletionBody):
+    messages: list[Fields] = []
+    tools: list[Fields] | None = None
+    functions: list[Fields] | None = None
+    response_format: Raw = ABSENT
+    parallel_tool_calls: Raw = ABSENT
+    reasoning_effort: Raw = ABSENT
+    thinking: Raw = ABSENT
+    verbosity: Raw = ABSENT
+    chat_template_kwargs: Raw = ABSENT
+    prompt_cache_key: Raw = ABSENT
+    user_id: Raw = ABSENT
+    prompt_cache_options: CacheOptions | None = None
+    prompt_cache_retention: str | None = None
+    web_search_options: Raw = ABSENT
+    data_sources: Raw = ABSENT
+    audio: Raw = ABSENT
+
+
+class _Usage(Struct):
+    prompt_tokens: Number = None
+    completion_tokens: Number = None
+    prompt_tokens_details: TokenDetails | None = None
+    prompt_cache_hit_tokens: Number = None
+
+
+class _Timings(Struct):
+    cache_n: Number = None
+
+
+class _Choice(Struct):
+    finish_reason: str | None = None
+
+
+class _Chunk(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    timings: _Timings | None = None
+    error: Raw = ABSENT
+
+
+_BODY = Decoder(_Body)
+_CHUNK = Decoder(_Chunk)
+_STREAM_OPTIONS: Decoder[_StreamOptions | None] = Decoder(_StreamOptions | None)
+
+
+def describe_caching(reading: Reading, options: CacheOptions | None, retention: str | None) -> None:
+    reading.tier = reading.tier or (options and options.ttl) or retention or ""
+    reading.explicit_caching = options is not None and options.mode == "explicit"
+
+
+def asking_for_usage(body: bytes, reading: Reading) -> bytes:
+    if not reading.has_stream_options:
+        return splice.append(body, "stream_options", b'{"include_usage":true}')
+    options = splice.members(body)["stream_options"]
+    options = splice.edit(b"{}" if options == b"null" else options, {"include_usage": b"true"})
+    return splice.edit(body, {"stream_options": options})
+
+
+def _usage_of(chunk: _Chunk) -> Usage | None:
+    usage = chunk.usage
+    if usage is None or (input_tokens := count(usage.prompt_tokens)) is None:
+        return None
+    details = usage.prompt_tokens_details or TokenDetails()
+    read = details.cached_tokens
+    if read is None:
+        read = usage.prompt_cache_hit_tokens
+    if read is None and chunk.timings:
+        read = chunk.timings.cache_n
+    return Usage(
+        input_tokens, count(usage.completion_tokens) or 0, count(read), count(details.cache_write_tokens)
+    )
+
+
+class CompletionApi(Api):
+    notable_events = re.compile(rb'"(?:usage"\s*:\s*\{|finish_reason"\s*:\s*"|error")|\[DONE]')
+
+    def read_event(self, data: bytes, reply: Reply) -> bool:
+        if data == b"[DONE]":
+            reply.ended = True
+            return False
+        chunk = splice.parse(_CHUNK, data)
+        reply.usage = _usage_of(chunk) or reply.usage
+        for choice in chunk.choices or ():
+            if choice.finish_reason:
+                reply.stop = _STOPS.get(choice.finish_reason, "")
+                reply.ended = True
+        if is_set(chunk.error):
+            reply.ended = reply.failed = True
+        return chunk.usage is not None and not chunk.choices and not reply.failed
+
+    def _warm_changes(self, fields: dict[str, bytes], style: WarmStyle) -> dict[str, bytes | None]:
+        # A model that took the client's spelling of the cap may refuse the other one.
+        used = (name for name in _OUTPUT_FIELDS if fields.get(name, b"null") != b"null")
+        return _NOT_IN_A_WARM | {next(used, style.output_field): b"%d" % style.output_tokens}
+
+
+class Chat(CompletionApi):
+    name = "chat"
+    path = "/v1/chat/completions"
+
+    def _read(self, body: bytes, scope: bytes) -> Reading:
+        fields = splice.parse(_BODY, body)
+        model = fields.model or ""
+        tools = fields.tools or fields.functions
+        builder = ChainBuilder(scope)
+        builder.add_settings(
+            b"chat",
+            model.encode(),
+            fields.response_format,
+            fields.parallel_tool_calls,
+            fields.reasoning_effort,
+            fields.thinking,
+            fields.verbosity,
+            fields.chat_template_kwargs,
+            fields.prompt_cache_key,
+            fields.user_id,
+        )
+        builder.add_tools(tools)
+        builder.add_messages(fields.messages)
+        reading = reading_of(builder, model)
+        reading.size += len(fields.response_format)
+        reading.warmable = (not tools or tool_types(tools) <= CLIENT_TOOLS) and not (
+            is_set(fields.web_search_options) or is_set(fields.data_sources) or is_set(fields.audio)
+        )
+        fields.describe_output(reading)
+        describe_caching(reading, fields.prompt_cache_options, fields.prompt_cache_retention)
+        return reading
+
+    def cut(self, body: bytes, links: int) -> bytes:
+        fields = splice.members(body)
+        links -= any(has_items(fields, name) for name in ("tools", "functions"))
+        return splice.edit(body, {"messages": first_messages(fields.get("messages", b"[]"), links)})
+
+    def warm(self, body: bytes, style: WarmStyle) -> bytes:
+        fields = splice.members(body)
+        messages = with_a_question(fields.get("messages", b"[]"))
+        return splice.edit(body, self._warm_changes(fields, style) | {"messages": messages})

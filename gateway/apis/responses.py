@@ -1,0 +1,186 @@
+"""OpenAI's Responses API."""
+
+import re
+
+from msgspec import Raw, Struct
+from msgspec.json import Decoder
+
+from gateway.apis import splice
+from gateway.apis.base import (
+    ABSENT,
+    Api,
+    Number,
+    Reading,
+    Reply,
+    WarmStyle,
+    count,
+    first_messages,
+    has_items,
+    is_set,
+    reading_of,
+    tool_types,
+    with_a_question,
+)
+from gateway.apis.chain import ChainBuilder, Fields, blocks_of
+from gateway.apis.chat import CLIENT_TOOLS, CacheOptions, TokenDetails, describe_caching
+from policies.events import Usage
+
+_FEWEST_OUTPUT_TOKENS = 16
+_CLIENT_TOOLS = CLIENT_TOOLS | {b"local_shell", b"apply_patch"}
+_LAST_EVENTS = {"response.completed", "response.incomplete", "response.failed", "error"}
+_MESSAGE = Raw(b'"message"')
+
+
+class _Body(Struct):
+    model: str | None = None
+    input: Raw = ABSENT
+    instructions: Raw = ABSENT
+    tools: list[Fields] | None = None
+    stream: bool | None = None
+    max_output_tokens: Number = None
+    text: Raw = ABSENT
+    reasoning: Raw = ABSENT
+    parallel_tool_calls: Raw = ABSENT
+    prompt_cache_key: Raw = ABSENT
+    prompt_cache_options: CacheOptions | None = None
+    prompt_cache_retention: str | None = None
+    previous_response_id: Raw = ABSENT
+    conversation: Raw = ABSENT
+    prompt: Raw = ABSENT
+    background: Raw = ABSENT
+    context_management: Raw = ABSENT
+
+
+class _Usage(Struct):
+    input_tokens: Number = None
+    output_tokens: Number = None
+    input_tokens_details: TokenDetails | None = None
+
+
+class _Item(Struct):
+    type: str = ""
+
+
+class _Response(Struct):
+    status: str | None = None
+    usage: _Usage | None = None
+    output: list[_Item] | None = None
+
+
+class _Event(Struct):
+    type: str = ""
+    response: _Response | None = None
+
+
+_BODY = Decoder(_Body)
+_RESPONSE = Decoder(_Response)
+_EVENT = Decoder(_Event)
+
+
+def _items(prompt: Raw) -> list[Fields]:
+    items = blocks_of(prompt)
+    if items is None:
+        return [{"role": Raw(b'"user"'), "content": prompt}] if prompt else []
+    for item in items:
+        # The type of a message is optional, and clients add it on later turns.
+        if item.get("type") == _MESSAGE:
+            del item["type"]
+    return items
+
+
+def _read_response(response: _Response, reply: Reply) -> None:
+    if any(item.type in ("function_call", "custom_tool_call") for item in response.output or ()):
+        reply.stop = "tool_use"
+    elif response.status == "completed":
+        reply.stop = "end_turn"
+    reply.failed = response.status == "failed"
+    usage = response.usage
+    if usage and (input_tokens := count(usage.input_tokens)) is not None:
+        details = usage.input_tokens_details or TokenDetails()
+        output_tokens = count(usage.output_tokens) or 0
+        reply.usage = Usage(
+            input_tokens, output_tokens, count(details.cached_tokens), count(details.cache_write_tokens)
+        )
+
+
+def _cache_options_with(fields: dict[str, bytes], name: str, value: bytes) -> bytes:
+    options = fields.get("prompt_cache_options", b"null")
+    return splice.edit(b"{}" if options == b"null" else options, {name: value})
+
+
+class Responses(Api):
+    name = "responses"
+    path = "/v1/responses"
+    notable_events = re.compile(rb'"(?:response\.(?:completed|incomplete|failed)|error)"')
+
+    def _read(self, body: bytes, scope: bytes) -> Reading:
+        fields = splice.parse(_BODY, body)
+        model = fields.model or ""
+        builder = ChainBuilder(scope)
+        builder.add_settings(
+            b"responses",
+            model.encode(),
+            fields.text,
+            fields.reasoning,
+            fields.parallel_tool_calls,
+            fields.prompt_cache_key,
+        )
+        builder.add_tools(fields.tools)
+        if is_set(fields.instructions):
+            builder.add_each_block(fields.instructions, None)
+        builder.add_messages(_items(fields.input))
+        reading = reading_of(builder, model)
+        reading.stream = bool(fields.stream)
+        reading.max_output = count(fields.max_output_tokens)
+        reading.warmable = tool_types(fields.tools) <= _CLIENT_TOOLS and not (
+            is_set(fields.background) or is_set(fields.context_management)
+        )
+        if any(map(is_set, (fields.previous_response_id, fields.conversation, fields.prompt))):
+            # The start of the prompt is stored at the provider, so what is here is no prefix.
+            reading.chain = reading.sizes = ()
+            reading.warmable = False
+        describe_caching(reading, fields.prompt_cache_options, fields.prompt_cache_retention)
+        return reading
+
+    def read_reply(self, body: bytes, reply: Reply) -> None:
+        _read_response(splice.parse(_RESPONSE, body), reply)
+
+    def read_event(self, data: bytes, reply: Reply) -> bool:
+        event = splice.parse(_EVENT, data)
+        if event.type in _LAST_EVENTS:
+            reply.ended = True
+            _read_response(event.response or _Response(status="failed"), reply)
+        return False
+
+    def cut(self, body: bytes, links: int) -> bytes:
+        fields = splice.members(body)
+        changes: dict[str, bytes | None] = {}
+        links -= has_items(fields, "tools")
+        if is_set(Raw(fields.get("instructions", b""))):
+            if links <= 0:
+                changes["instructions"] = None
+            links -= 1
+        prompt = fields.get("input", b"[]")
+        if prompt.startswith(b"["):
+            changes["input"] = first_messages(prompt, links)
+        elif links <= 0:
+            changes["input"] = b"[]"
+        return splice.edit(body, changes)
+
+    def warm(self, body: bytes, style: WarmStyle) -> bytes:
+        fields = splice.members(body)
+        changes: dict[str, bytes | None] = {
+            "stream": None,
+            "stream_options": None,
+            "store": b"false",
+            "max_output_tokens": b"%d" % _FEWEST_OUTPUT_TOKENS,
+        }
+        if (prompt := fields.get("input", b"[]")).startswith(b"["):
+            changes["input"] = with_a_question(prompt)
+        if style.prewarm:
+            changes["prompt_cache_options"] = _cache_options_with(fields, "prewarm", b"true")
+        return splice.edit(body, changes)
+
+    def with_long_ttl(self, body: bytes) -> bytes:
+        options = _cache_options_with(splice.members(body), "ttl", b'"12h"')
+        return splice.edit(body, {"prompt_cache_options": options})
