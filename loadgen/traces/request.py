@@ -25,7 +25,11 @@ class TraceRequest(Struct):
     body: bytes | None = None
     """The request itself, in a trace of real bodies."""
     recorded: Row | None = None
-    """What the gateway saw, in a recording."""
+    """What the gateway saw, in a recording. Its `at` is the trace's too."""
+    api: str = "chat"
+    """What `body` is for: `chat`, `messages`, `responses`, `completions` or `embeddings`."""
+    markers: Sequence[int] | None = None
+    """The prefix lengths, in blocks, that the request asks the upstream to store. None means any."""
 
 
 class Trace(Struct):
@@ -36,3 +40,5 @@ class Trace(Struct):
     complete: bool
     """Its conversations are over, rather than cut from ongoing traffic, so warms run on past its end."""
     recorded_warms: list[Row] = []
+    notes: list[str] = []
+    """What the reader assumed or left out, for the report."""

@@ -1,0 +1,1 @@
+"""Seeded traffic, for trying warmgate without a trace of one's own."""

@@ -1,0 +1,54 @@
+"""Values that several formats spell in the same ways."""
+
+import re
+from datetime import UTC, datetime
+
+import msgspec
+
+from loadgen.traces.limits import Moment
+
+_UNIX_SECONDS = (1e9, 1e10)
+"""The years 2001 to 2286. As milliseconds from the start, these would be 12 to 116 days."""
+
+
+def quoted(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+class Clock:
+    """Reads one file's times as seconds, and refuses a mix of kinds that have no common zero."""
+
+    def __init__(self) -> None:
+        self._kind: str | None = None
+
+    def date(self, text: str) -> float:
+        spelled = re.sub(r"^(\d{4})[/.](\d\d)[/.]", r"\1-\2-", text.strip())
+        spelled = re.sub(r" ?(UTC|GMT)$", "Z", spelled)
+        try:
+            if ":" not in spelled:
+                raise ValueError
+            moment = datetime.fromisoformat(spelled)
+        except ValueError:
+            raise ValueError(f"the time {quoted(text)} is not written as YYYY-MM-DD hh:mm:ss") from None
+        self.expect("a date with a time zone" if moment.tzinfo else "a date with no time zone")
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+    def timestamp(self, value: float | str) -> float:
+        """Milliseconds, or a date."""
+        if isinstance(value, str) and ":" in value:
+            return self.date(value)
+        try:
+            number: float = msgspec.convert(value, Moment, strict=False)
+        except msgspec.ValidationError:
+            raise ValueError(
+                f"`timestamp` is {quoted(value)}, not milliseconds from 0 up or a date"
+            ) from None
+        in_seconds = _UNIX_SECONDS[0] <= number < _UNIX_SECONDS[1]
+        self.expect("a Unix time in seconds" if in_seconds else "a time in milliseconds")
+        return number if in_seconds else number / 1000
+
+    def expect(self, kind: str) -> None:
+        self._kind = self._kind or kind
+        if kind != self._kind:
+            raise ValueError(f"this row has {kind}, but the first has {self._kind}")
