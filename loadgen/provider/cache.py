@@ -34,7 +34,7 @@ class _Run:
 
 
 class _Runs:
-    """A prefix tree cut into runs. A request takes over its whole path as one run, so work is not per block."""
+    """A prefix tree cut into runs. A request takes over its whole path as one run: no work is per block."""
 
     def __init__(self) -> None:
         self.tokens = 0
@@ -116,15 +116,23 @@ class MarkerCache:
     def __len__(self) -> int:
         return sum(map(len, self._tiers.values()))
 
-    def read(self, chain: Sequence[int], now: float, lengths: Iterable[int]) -> int:
-        """The first of `lengths` that is cached, which is renewed, or 0."""
-        for length in lengths:
-            entry = chain[length - 1]
-            for ttl, last_used in self._tiers.items():
-                if entry in last_used and last_used[entry] > now - ttl:
-                    self.store(entry, now, ttl)
-                    return length
-        return 0
+    def find(self, chain: Sequence[int], now: float, lengths: Iterable[int], tier: float = 0.0) -> int:
+        """The first of `lengths` that is cached with a TTL of at least `tier`, or 0."""
+        return next((length for length in lengths if self._ttl_of(chain[length - 1], now) >= tier), 0)
+
+    def read(self, chain: Sequence[int], now: float, lengths: Iterable[int], tier: float = 0.0) -> int:
+        """As `find`, and renews the entry: for `tier` if there is one, else for its own TTL."""
+        if found := self.find(chain, now, lengths, tier):
+            self.store(chain[found - 1], now, tier or self._ttl_of(chain[found - 1], now))
+        return found
+
+    def _ttl_of(self, entry: int, now: float) -> float:
+        """The longest tier in which `entry` is alive, or -1."""
+        longest = -1.0
+        for ttl, last_used in self._tiers.items():
+            if entry in last_used and last_used[entry] > now - ttl:
+                longest = max(longest, ttl)
+        return longest
 
     def store(self, entry: int, now: float, ttl: float) -> None:
         last_used = self._tiers[ttl]

@@ -1,0 +1,1 @@
+"""Answers in each API's shape, a file an API."""

@@ -1,0 +1,93 @@
+"""Anthropic's Messages API."""
+
+from msgspec.structs import replace
+
+from loadgen.provider.caching import Usage
+from loadgen.provider.calls import Json
+from loadgen.provider.replies.answer import THOUGHT, TOOL_ARGUMENTS, Answer, named
+
+SIGNATURE = "c2ltdWxhdGVk"
+
+
+class MessagesReply:
+    def __init__(self, answer: Answer) -> None:
+        self._answer = answer
+        self._thinks = answer.tokens > 0 and answer.call.option("thinking", "type") in ("enabled", "adaptive")
+        self._text_index = int(self._thinks)
+        self._stop = "max_tokens" if answer.stop == "length" else answer.stop
+        self._tool_use = {"type": "tool_use", "id": f"toolu_{answer.id}", "name": answer.tool, "input": {}}
+
+    def whole(self) -> Json:
+        content: list[Json] = []
+        if self._thinks:
+            content.append({"type": "thinking", "thinking": THOUGHT, "signature": SIGNATURE})
+        if self._answer.tokens:
+            content.append({"type": "text", "text": self._answer.text})
+        if self._stop == "tool_use":
+            content.append(self._tool_use)
+        return self._message(content, self._stop, self._answer.usage)
+
+    def opening(self) -> bytes:
+        events = named(
+            "message_start", message=self._message([], None, replace(self._answer.usage, output_tokens=1))
+        )
+        if self._thinks:
+            events += _block(
+                0,
+                {"type": "thinking", "thinking": "", "signature": ""},
+                {"type": "thinking_delta", "thinking": THOUGHT},
+                {"type": "signature_delta", "signature": SIGNATURE},
+            )
+        text = {"type": "text", "text": ""}
+        return (
+            events + named("content_block_start", index=self._text_index, content_block=text) + named("ping")
+        )
+
+    def delta(self, text: str) -> bytes:
+        return named(
+            "content_block_delta", index=self._text_index, delta={"type": "text_delta", "text": text}
+        )
+
+    def closing(self) -> bytes:
+        events = named("content_block_stop", index=self._text_index)
+        if self._stop == "tool_use":
+            arguments = {"type": "input_json_delta", "partial_json": TOOL_ARGUMENTS}
+            events += _block(self._text_index + 1, self._tool_use, arguments)
+        usage = self._usage(self._answer.usage)
+        usage.pop("cache_creation", None)
+        events += named(
+            "message_delta", delta={"stop_reason": self._stop, "stop_sequence": None}, usage=usage
+        )
+        return events + named("message_stop")
+
+    def _message(self, content: list[Json], stop: str | None, usage: Usage) -> Json:
+        return {
+            "id": f"msg_{self._answer.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self._answer.call.model,
+            "content": content,
+            "stop_reason": stop,
+            "stop_sequence": None,
+            "usage": self._usage(usage),
+        }
+
+    def _usage(self, usage: Usage) -> Json:
+        if not self._answer.settings.report_cache:
+            return {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
+        return {
+            "input_tokens": usage.input_tokens - usage.read_tokens - usage.write_tokens,
+            "cache_creation_input_tokens": usage.write_tokens,
+            "cache_read_input_tokens": usage.read_tokens,
+            "cache_creation": {
+                "ephemeral_5m_input_tokens": usage.write_tokens - usage.long_write_tokens,
+                "ephemeral_1h_input_tokens": usage.long_write_tokens,
+            },
+            "output_tokens": usage.output_tokens,
+        }
+
+
+def _block(index: int, start: Json, *deltas: Json) -> bytes:
+    events = named("content_block_start", index=index, content_block=start)
+    events += b"".join(named("content_block_delta", index=index, delta=delta) for delta in deltas)
+    return events + named("content_block_stop", index=index)

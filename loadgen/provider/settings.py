@@ -1,0 +1,83 @@
+"""What a simulated provider can be told, and what each dialect does unless told otherwise."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from loadgen.provider.limiter import Shape
+
+Dialect = Literal["plain", "openai", "openai-breakpoints", "anthropic", "engine"]
+Counting = Literal["input", "uncached", "larger", "input+cap", "input+output"]
+
+
+class Settings(Struct, kw_only=True, forbid_unknown_fields=True):
+    """Times are in seconds. A field left at None takes the dialect's value."""
+
+    dialect: Dialect = "plain"
+    host: str = "127.0.0.1"
+    port: int = 0
+    time_scale: float = 1.0
+    """Divides every time below."""
+    models: tuple[str, ...] = ("simulated",)
+    refuse_other_models: bool = False
+    api_keys: tuple[str, ...] = ()
+    """With none, any key or no key is accepted."""
+
+    ttl: float | None = None
+    min_tokens: int | None = None
+    block_tokens: int = 128
+    """Where no markers are needed, long texts are cached in steps of this size."""
+    cache_tokens: int = 1_000_000
+    """The size of an engine's cache."""
+    report_cache: bool = True
+
+    rpm: float | None = None
+    tpm: float | None = None
+    otpm: float | None = None
+    period: float = 60.0
+    limiter: Shape | None = None
+    counting: Counting | None = None
+    """What `tpm` counts. `larger` is the input or the output cap, whichever is more."""
+    limits_per_model: bool = False
+    limit_headers: bool = True
+
+    latency: float = 0.005
+    prefill_rate: float = 100_000.0
+    """Uncached tokens a second. An engine prefills one request at a time."""
+    token_interval: float = 0.0
+    output_tokens: int = 16
+    max_chunks: int = 1000
+    """Longer answers stream several tokens a chunk."""
+
+    log_size: int = 10_000
+    log_bodies: bool = True
+
+
+class Rules(Struct, frozen=True):
+    ttl: float = 300.0
+    long_ttl_ratio: float = 12.0
+    min_tokens: int = 1024
+    limiter: Shape = "window"
+    counting: Counting = "input"
+    refusals_count: bool = False
+
+
+DIALECTS: dict[Dialect, Rules] = {
+    "plain": Rules(min_tokens=0),
+    "openai": Rules(counting="larger", refusals_count=True),
+    "openai-breakpoints": Rules(ttl=1800.0, long_ttl_ratio=24.0, counting="larger", refusals_count=True),
+    "anthropic": Rules(limiter="bucket", counting="uncached"),
+    "engine": Rules(min_tokens=0),
+}
+
+
+def rules_of(settings: Settings) -> Rules:
+    usual = DIALECTS[settings.dialect]
+    return Rules(
+        ttl=(settings.ttl or usual.ttl) / settings.time_scale,
+        long_ttl_ratio=usual.long_ttl_ratio,
+        min_tokens=usual.min_tokens if settings.min_tokens is None else settings.min_tokens,
+        limiter=settings.limiter or usual.limiter,
+        counting=settings.counting or usual.counting,
+        refusals_count=usual.refusals_count,
+    )
