@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from policies.fleet.settings import PoolSettings
+
 VERSION = 1
 MEBIBYTE = 1 << 20
 
@@ -50,14 +52,12 @@ class Model(Section, frozen=True):
     warm: bool | None = None
 
 
-class Pool(Section, frozen=True):
+class Pool(PoolSettings, frozen=True, kw_only=True):
     """How an upstream's replicas are used."""
 
-    routing: Literal["cache-aware", "round-robin", "least-loaded"] = "cache-aware"
-    max_in_flight: Count | None = None
-    cache_tokens: Count | None = None
-    refill_share: Share = 0.5
     follow_dns: bool = False
+    """Make a replica of every address that an `http` URL's name resolves to."""
+    probe_seconds: Annotated[float, Meta(ge=0.01, le=3600)] = 1.0
 
 
 class Upstream(Section, frozen=True):

@@ -1,0 +1,141 @@
+"""One replica as the gateway sees it: its health, its load and its cache."""
+
+import math
+
+from msgspec import Struct, structs
+
+from policies.fleet.cache import CacheModel
+from policies.fleet.settings import PoolSettings
+
+FAILURES_TO_EJECT = 3
+PROBES_TO_EJECT = 2
+_FIRST_EJECTION_SECONDS = 2.0
+_LONGEST_EJECTION_SECONDS = 60.0
+_TIMED_PREFILL_TOKENS = 64
+
+
+class Telemetry(Struct, frozen=True):
+    """One reading from an engine. What it did not give, or gave as nonsense, is None."""
+
+    requests: int | None = None
+    """Running and waiting."""
+    cache_tokens: int | None = None
+    slot_tokens: int | None = None
+    host_tokens: int | None = None
+    block_tokens: int | None = None
+    started: float | None = None
+    """Changes only with a restart."""
+    prompt_tokens: float | None = None
+    """A counter, which falls only with a restart."""
+
+
+class Replica:
+    def __init__(self, url: str, settings: PoolSettings) -> None:
+        self.url = url
+        self.cache = CacheModel()
+        self.in_flight = 0
+        self.queued_tokens = 0
+        """Expected prefill work of the requests that have no first byte yet."""
+        self.foreign_requests = 0
+        """Those that the engine reports beyond our own."""
+        self.conversations = 0
+        """Started here, which breaks ties between equally good replicas."""
+        self.restarts = 0
+        self.prefill_rate: float | None = None
+        self.idle_since = -math.inf
+        self.refilling = False
+        self.refills_tried: dict[int, int] = {}
+        """By last link, since the last real request or restart."""
+        self._told = Telemetry()
+        self._busiest = 0
+        self._failures = 0
+        self._failed_probes = 0
+        self._ejected_until = -math.inf
+        self._was_down = False
+        self.configure(settings)
+
+    def configure(self, settings: PoolSettings) -> None:
+        self._settings = settings
+        self._describe_cache()
+
+    def healthy(self, now: float) -> bool:
+        return self._failed_probes < PROBES_TO_EJECT and now >= self._ejected_until
+
+    def idle(self, now: float) -> bool:
+        return (
+            not (self.in_flight or self.foreign_requests or self._failed_probes)
+            and now - self.idle_since >= self._settings.refill_idle_seconds
+            and self.healthy(now)
+        )
+
+    def note_work(self) -> None:
+        self._busiest = max(self._busiest, self.in_flight + self.refilling)
+
+    def answered(self) -> None:
+        self._failures = 0
+        self._ejected_until = -math.inf
+
+    def failed(self, now: float) -> None:
+        """After an ejection runs out, one more failure starts one twice as long."""
+        if now < self._ejected_until:
+            return
+        self._failures += 1
+        if (ejections := self._failures - FAILURES_TO_EJECT) >= 0:
+            seconds = _FIRST_EJECTION_SECONDS * 2 ** min(ejections, 10)
+            self._ejected_until = now + min(seconds, _LONGEST_EJECTION_SECONDS)
+
+    def probe_failed(self, down: bool) -> None:
+        """`down` is a refused connection or a server that is loading, as opposed to a slow one."""
+        self._failed_probes += PROBES_TO_EJECT if down else 1
+        self._was_down |= down
+
+    def probe_passed(self) -> None:
+        self._failed_probes = 0
+        if self._was_down:
+            self._was_down = False
+            self.answered()
+            # A start time will tell a restart from a break in the network.
+            if self._told.started is None:
+                self.restarted()
+
+    def observe(self, reading: Telemetry) -> None:
+        """Sizes outlast a reading that lacks them. A load does not."""
+        old = self._told
+        self.foreign_requests = max(0, (reading.requests or 0) - self._busiest)
+        self._busiest = self.in_flight + self.refilling
+        if reading.started is not None and old.started is not None:
+            if reading.started != old.started:
+                self.restarted()
+        elif reading.prompt_tokens is not None and reading.prompt_tokens < (old.prompt_tokens or 0):
+            self.restarted()
+        self._told = Telemetry(
+            cache_tokens=reading.cache_tokens or old.cache_tokens,
+            slot_tokens=reading.slot_tokens or old.slot_tokens,
+            host_tokens=reading.host_tokens or old.host_tokens,
+            block_tokens=reading.block_tokens or old.block_tokens,
+            started=old.started if reading.started is None else reading.started,
+            prompt_tokens=old.prompt_tokens if reading.prompt_tokens is None else reading.prompt_tokens,
+        )
+        self._describe_cache()
+
+    def restarted(self) -> None:
+        self.restarts += 1
+        self.cache.stack.clear()
+        self.refills_tried.clear()
+        self._was_down = False
+        self._told = structs.replace(self._told, started=None, prompt_tokens=None)
+
+    def timed_prefill(self, tokens: int, seconds: float) -> None:
+        """Queueing and decoding only ever slow a sample, so the estimate rises at once and falls slowly."""
+        if tokens >= _TIMED_PREFILL_TOKENS and seconds > 0:
+            rate = tokens / seconds
+            self.prefill_rate = max(rate, 0.8 * (self.prefill_rate or rate) + 0.2 * rate)
+
+    def _describe_cache(self) -> None:
+        settings, told = self._settings, self._told
+        self.cache.block_tokens = max(32, told.block_tokens or 0)
+        self.cache.describe(
+            settings.cache_tokens or told.cache_tokens,
+            slot_tokens=0 if settings.cache_tokens else told.slot_tokens or 0,
+            host_tokens=settings.host_tier_tokens or told.host_tokens or 0,
+        )
