@@ -15,6 +15,7 @@ class Figure(Struct):
     name: str
     cells: list[str]
     """One for each arm."""
+    is_change: bool = False
 
 
 def duration(seconds: float) -> str:
@@ -100,7 +101,7 @@ def figures(report: Report) -> list[Figure]:
             continue
         rows.append(Figure(name, [NOT_MEASURED if value is None else show(value) for value in values]))
         if path in _COMPARED and len(report.arms) > 1:
-            rows.append(Figure(_COMPARED[path], list(_changes(report, path))))
+            rows.append(Figure(_COMPARED[path], list(_changes(report, path)), is_change=True))
     return rows
 
 

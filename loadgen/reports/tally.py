@@ -1,5 +1,6 @@
 """Adds up one arm, so that a replay and a simulation count in the same way."""
 
+import math
 from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from policies.events import CacheTerms, Usage
 if TYPE_CHECKING:
     from loadgen.traces import Trace
 
-STEPS = 120
+MOST_STEPS = 200
 MINUTE = 60.0
 
 
@@ -35,7 +36,8 @@ def describe(
     last_seen: dict[tuple[int, str | None], float] = {}
     gaps = []
     for request in trace.requests:
-        conversation = request.chain[request.opening - 1], request.recorded and request.recorded.session
+        session = request.recorded.session if request.recorded else None
+        conversation = request.chain[request.opening - 1], session
         if conversation in last_seen:
             gaps.append(request.at - last_seen[conversation])
         last_seen[conversation] = request.at
@@ -134,7 +136,10 @@ class Tally:
 
 def _series(events: NDArray[np.float64]) -> Series:
     at, cost, tokens, warm = events[np.argsort(events[:, 0], kind="stable")].T
-    ends = np.linspace(0, max(at[-1], 1.0), STEPS + 1)
+    # A power of two, so that arms of different lengths can still be compared at the same moments.
+    span = max(at[-1], 1.0)
+    step = 2.0 ** math.ceil(math.log2(span / MOST_STEPS))
+    ends = np.arange(math.ceil(span / step) + 1, dtype=np.float64) * step
     done = np.searchsorted(at, ends, side="right")
     done[0] = 0
     spent = np.concatenate(([0.0], np.cumsum(cost)))[done]

@@ -1,10 +1,12 @@
 """Values that several formats spell in the same ways."""
 
+import json
 import re
 from datetime import UTC, datetime
 
 import msgspec
 
+from gateway.apis import splice
 from loadgen.traces.limits import Moment
 
 _UNIX_SECONDS = (1e9, 1e10)
@@ -14,6 +16,20 @@ _UNIX_SECONDS = (1e9, 1e10)
 def quoted(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def readable(text: str) -> str | bytes:
+    """Real prompts hold lone surrogate escapes, which are valid JSON that msgspec refuses."""
+    return splice.readable(text.encode()) if "\\" in text else text
+
+
+def refuse_repeats(text: str, *names: str) -> None:
+    """The fast parser keeps the last of two equal keys, which would be a guess."""
+    for name in names:
+        if text.count(f'"{name}"') > 1:
+            members = json.loads(text, object_pairs_hook=list)
+            if sum(key == name for key, _ in members) > 1:
+                raise ValueError(f"`{name}` is given twice")
 
 
 class Clock:

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from loadgen.traces.blocks import OPENING_BLOCKS, block_tokens, link
-from loadgen.traces.fields import Clock
+from loadgen.traces.fields import Clock, readable, refuse_repeats
 from loadgen.traces.limits import Tokens
 from loadgen.traces.reader import Reader
 from loadgen.traces.request import TraceRequest
@@ -34,7 +34,8 @@ class MooncakeReader(Reader):
         self._clock = Clock()
 
     def read(self, text: str) -> list[TraceRequest]:
-        row = _ROW.decode(text)
+        row = _ROW.decode(readable(text))
+        refuse_repeats(text, *_Row.__struct_fields__)
         model = row.model if isinstance(row.model, str) else ""
         request = TraceRequest(
             at=self._clock.timestamp(row.timestamp),

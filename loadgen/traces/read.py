@@ -11,6 +11,8 @@ import msgspec
 from gateway.errors import BadInput
 from loadgen.traces import azure, limits
 from loadgen.traces.blocks import unshared
+from loadgen.traces.bodies import BodyReader
+from loadgen.traces.fields import readable
 from loadgen.traces.files import Files, naming
 from loadgen.traces.mooncake import MooncakeReader
 from loadgen.traces.reader import Reader
@@ -20,6 +22,7 @@ from loadgen.traces.request import Trace, TraceRequest
 from loadgen.traces.sessions import SessionReader
 
 _KEYS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_BODY_KEYS = {"body", "request", "messages", "prompt", "input"}
 _UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
 _UNKNOWN_FORMAT = (
     "not a known trace format: expected Mooncake JSONL, request bodies, an agent session, a recording, "
@@ -93,7 +96,7 @@ class _Reading:
         if not first[1]:
             raise ValueError("holds no request")
         if first[1].lstrip().startswith("{"):
-            return self._json_reader(set(_KEYS.decode(first[1]))), [first]
+            return self._json_reader(set(_KEYS.decode(readable(first[1])))), [first]
         opening = []
         for record in islice(chain([first], rest), azure.HEADER_WITHIN_LINES):
             opening.append(record)
@@ -102,15 +105,13 @@ class _Reading:
         raise ValueError(_UNKNOWN_FORMAT)
 
     def _json_reader(self, keys: set[str]) -> Reader:
-        if keys & {"hash_ids", "input_length"}:
+        if "hash_ids" in keys or ("input_length" in keys and not keys & _BODY_KEYS):
             return MooncakeReader(self._block_size)
         if "requests" in keys:
             return SessionReader(self._block_size, self._session_ids)
         if keys >= {"chain", "terms"}:
             return RecordingReader(self._block_size)
-        if keys & {"body", "request", "messages", "prompt", "input"}:
-            from loadgen.traces.bodies import BodyReader
-
+        if keys & _BODY_KEYS:
             return BodyReader(self._block_size)
         if "format" in keys:
             return RecordingReader(self._block_size)

@@ -1,0 +1,158 @@
+"""One self-contained HTML page: no script, and nothing to fetch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from msgspec import Struct
+
+from loadgen.reports import charts
+from loadgen.reports.charts import Chart, Line, line_chart, series_colour, time_axis
+from loadgen.reports.figures import duration, evidence_line, figures, notes, setting_line
+from loadgen.reports.report import BASELINE, Arm, Latency, Report, Series
+from loadgen.reports.verdict import baseline_of, verdict
+
+_LATENCIES = {
+    "time_to_first_token": "Time to first token",
+    "completion_latency": "Time to the whole reply",
+    "inter_token_latency": "Time between tokens",
+}
+
+
+class _Bar(Struct):
+    name: str
+    colour: str
+    p50: float
+    p99: float
+    """With `p50`: in percent of the longest bar."""
+    text: str
+
+
+class _Section(Struct):
+    title: str
+    charts: list[Chart] = []
+    bars: dict[str, list[_Bar]] = {}
+    if_empty: str = ""
+
+
+def chart_page(title: str, subtitle: str, drawn: Sequence[Chart], remarks: Sequence[str] = ()) -> str:
+    """A page of simulated charts alone."""
+    return _render(title, subtitle, "simulated", [_Section("", list(drawn))], notes=remarks)
+
+
+def report_page(report: Report) -> str:
+    sections = [
+        _Section("Cost over time", _cost_charts(report), if_empty="Not measured."),
+        _Section("Quota use", _quota_charts(report), if_empty="Not measured."),
+        _Section("Idle gaps", _gap_charts(report), if_empty="No conversation returns in this trace."),
+        _Section("Latency", bars=_latency_bars(report), if_empty="Not measured. A replay measures it."),
+    ]
+    return _render(
+        report.verdict or verdict(report),
+        f"{evidence_line(report)} {setting_line(report)}",
+        report.evidence,
+        sections,
+        notes=notes(report),
+        arms=[(arm, _colour(arm, report)) for arm in report.arms],
+        figures=figures(report),
+    )
+
+
+def _render(title: str, subtitle: str, evidence: str, sections: list[_Section], **rest: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html").render(
+        {"arms": [], "figures": []} | rest,
+        title=title,
+        subtitle=subtitle,
+        evidence=evidence,
+        sections=sections,
+        frame=charts,
+    )
+
+
+def _colour(arm: Arm, report: Report) -> str:
+    first, *others = report.arms
+    if arm is first and arm.policy == BASELINE:
+        return "baseline"
+    return series_colour(next((i for i, other in enumerate(others) if other is arm), len(others)))
+
+
+def _span(report: Report) -> float:
+    return max((arm.series.seconds[-1] for arm in report.arms if arm.series), default=0)
+
+
+def _cost_charts(report: Report) -> list[Chart]:
+    costs, savings, x_label = [], [], ""
+    for arm in report.arms:
+        if arm.series is None or arm.cost is None:
+            continue
+        x, x_label = time_axis(arm.series.seconds, _span(report))
+        costs.append(Line(arm.name, x, arm.series.cost, _colour(arm, report)))
+        baseline = baseline_of(arm, report)
+        if baseline and baseline is not arm and baseline.series and baseline.cost is not None:
+            seconds, saved = _saving(arm.series, baseline.series)
+            savings.append(Line(arm.name, time_axis(seconds, _span(report))[0], saved, _colour(arm, report)))
+    return [
+        line_chart(title, lines, x_label=x_label, caption=caption)
+        for title, lines, caption in (
+            ("Input bill so far", costs, "In uncached tokens, warms included."),
+            (f"Saved so far against {BASELINE}", savings, "Below zero, warming has cost more than it saved."),
+        )
+        if lines
+    ]
+
+
+def _saving(arm: Series, baseline: Series) -> tuple[list[float], list[float]]:
+    """Steps are powers of two, so the coarser series shares its moments with the finer."""
+    coarser = max(arm, baseline, key=lambda series: series.seconds[-1])
+    ours, theirs = (dict(zip(series.seconds, series.cost, strict=True)) for series in (arm, baseline))
+    saved = [theirs.get(at, baseline.cost[-1]) - ours.get(at, arm.cost[-1]) for at in coarser.seconds]
+    return coarser.seconds, saved
+
+
+def _quota_charts(report: Report) -> list[Chart]:
+    """The baseline's traffic is the real part of every other chart, so it is drawn only when alone."""
+    measured = [(arm, arm.series) for arm in report.arms if arm.series]
+    rpm, tpm = (report.setting.rpm, report.setting.tpm) if report.setting else (None, None)
+    drawn = []
+    for arm, series in [pair for pair in measured if pair[0].policy != BASELINE] or measured:
+        x, x_label = time_axis(series.seconds, _span(report))
+        for unit, real, warm, limit in (
+            ("input tokens", series.real_tokens, series.warm_tokens, tpm),
+            ("requests", series.real_requests, series.warm_requests, rpm),
+        ):
+            title = f"{arm.name}: {unit} a minute"
+            drawn.append(
+                charts.quota_chart(title, Line("real", x, real), Line("warm", x, warm), limit, x_label)
+            )
+    return drawn
+
+
+def _gap_charts(report: Report) -> list[Chart]:
+    setting = report.setting
+    return [charts.gap_chart(setting.idle_gaps, setting.cache_ttl)] if setting and setting.idle_gaps else []
+
+
+def _latency_bars(report: Report) -> dict[str, list[_Bar]]:
+    groups = {}
+    for key, title in _LATENCIES.items():
+        measured: list[tuple[Arm, Latency]] = [(arm, x) for arm in report.arms if (x := getattr(arm, key))]
+        if measured:
+            scale = 100 / (max(latency.p99 for _, latency in measured) or 1)
+            groups[title] = [
+                _Bar(
+                    arm.name,
+                    _colour(arm, report),
+                    round(latency.p50 * scale, 1),
+                    round(latency.p99 * scale, 1),
+                    f"{duration(latency.p50)} / {duration(latency.p99)}",
+                )
+                for arm, latency in measured
+            ]
+    return groups
