@@ -139,7 +139,8 @@ class Http(Section, frozen=True):
     buffered_mebibytes: Positive = 1024
     connect_seconds: Positive = 10
     upstream_stall_seconds: Positive = 600
-    client_stall_seconds: Positive = 30
+    client_send_seconds: Positive = 10
+    client_stall_seconds: Positive = 120
     drain_seconds: Positive = 120
 
 

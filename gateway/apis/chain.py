@@ -66,10 +66,6 @@ class ChainBuilder:
     document branch inside it.
     """
 
-    __slots__ = (
-        "_hash", "_marked", "_size", "chain", "markers", "media_size", "opening", "remote_media", "sizes", "tier",
-    )  # fmt: skip
-
     def __init__(self, seed: bytes) -> None:
         self._hash = xxh3_128(seed)
         self._size = 0

@@ -1,0 +1,95 @@
+"""Every Prometheus metric. Label values come from the configuration or from bounded sets.
+
+With `--workers`, this module must be imported after the multiprocess directory has been set.
+"""
+
+import os
+from typing import Literal
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
+from prometheus_client.multiprocess import MultiProcessCollector
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+_REGISTRY = CollectorRegistry()
+_LATENCIES = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+_TICKS = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.025, 0.1, 0.5, 2.5)
+
+
+def registry() -> CollectorRegistry:
+    """All workers' metrics, whichever of them asks."""
+    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+        return _REGISTRY
+    merged = CollectorRegistry()
+    MultiProcessCollector(merged)  # type: ignore[no-untyped-call]
+    return merged
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(f"warmgate_{name}", meaning, labels, registry=_REGISTRY)
+
+
+def _gauge(
+    name: str, meaning: str, merge: Literal["livesum", "livemax", "livemin", "livemostrecent"], *labels: str
+) -> Gauge:
+    return Gauge(f"warmgate_{name}", meaning, labels, registry=_REGISTRY, multiprocess_mode=merge)
+
+
+def _histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+    return Histogram(f"warmgate_{name}", meaning, labels, registry=_REGISTRY, buckets=buckets)
+
+
+REQUESTS = _counter(
+    "requests", "Real requests, by the status answered", "upstream", "tenant", "model", "status"
+)
+TOKENS = _counter(
+    "tokens", "Tokens in replies' usage: input (all), read, write or output",
+    "upstream", "tenant", "model", "traffic", "kind",
+)  # fmt: skip
+SPEND = _counter("spend", "The input bill, in uncached-token units", "upstream", "tenant", "traffic")
+SPEND_USD = _counter(
+    "spend_usd", "The input bill of models with a known price", "upstream", "tenant", "traffic"
+)
+CAPTURED_VALUE = _counter("captured_value", "What warms saved, in uncached-token units", "upstream", "tenant")
+CAPTURED_USD = _counter("captured_usd", "What warms saved on models with a known price", "upstream", "tenant")
+USEFUL_HITS = _counter("useful_warm_hits", "Real requests that read what only a warm had kept", "upstream")
+WARMS = _counter("warms", "Warms sent, by what the reply showed", "upstream", "kind", "verdict")
+USEFUL_WARMS = _counter("useful_warms", "Warms that a real request profited from", "upstream")
+WASTED_WARMS = _counter("wasted_warms", "Warms known to have gone unused", "upstream")
+WARMS_SKIPPED = _counter(
+    "warms_skipped", "Requests not kept for warming, and warms not sent", "upstream", "reason"
+)
+QUOTA_VIOLATIONS = _counter("quota_violations", "429 replies from the upstream", "upstream", "traffic")
+RETRIES = _counter("retries", "Attempts after a request's first", "upstream")
+BUDGET_SPENT = _counter("budget_spent", "What was settled against a budget", "budget", "unit", "traffic")
+REDIS_FAILURES = _counter("redis_failures", "Redis calls that failed or timed out")
+RELOADS = _counter("config_reloads", "Reloads of the configuration", "result")
+CPU_SECONDS = _counter("cpu_seconds", "CPU time of the gateway's processes")
+
+FIRST_TOKEN = _histogram("time_to_first_token_seconds", "Arrival to first reply byte", _LATENCIES, "upstream")
+QUEUE_WAIT = _histogram(
+    "queue_wait_seconds", "Time spent waiting for admission", _LATENCIES, "upstream", "tenant"
+)
+PLANNING = _histogram("planning_seconds", "Time that one tick of warm planning took", _TICKS)
+LOOP_LAG = _histogram("event_loop_lag_seconds", "How late a timer fired", _TICKS)
+
+BUDGET_LIMIT = _gauge("budget_limit", "A budget's amount a minute", "livemostrecent", "budget", "unit")
+BUDGET_REMAINING = _gauge("budget_remaining", "What is left of a budget", "livemostrecent", "budget", "unit")
+QUEUED = _gauge("queued_requests", "Requests waiting for admission", "livesum", "upstream", "tenant")
+OPEN_RESERVATIONS = _gauge("open_reservations", "Requests and warms sent and not yet settled", "livesum")
+PROMPT_BYTES = _gauge("prompt_bytes", "Prompts held in memory for warming", "livesum", "upstream")
+TRACKED_PREFIXES = _gauge("tracked_prefixes", "Prefixes in the index", "livesum", "upstream")
+REFRESHES_PAUSED = _gauge(
+    "refreshes_paused", "1 while refreshes keep missing the cache", "livemax", "upstream"
+)
+REPLICA_HEALTHY = _gauge("replica_healthy", "1 unless ejected", "livemin", "upstream", "replica")
+REPLICA_IN_FLIGHT = _gauge(
+    "replica_in_flight", "Real requests on a replica", "livesum", "upstream", "replica"
+)
+REPLICA_QUEUED = _gauge("replica_queued_tokens", "Prefill work waiting", "livesum", "upstream", "replica")
+REPLICA_CACHED = _gauge(
+    "replica_cached_tokens", "Tokens thought to be cached", "livemax", "upstream", "replica"
+)
+REPLICA_RESTARTS = _gauge("replica_restarts", "Restarts noticed", "livemax", "upstream", "replica")
+REDIS_UP = _gauge("redis_up", "0 while a configured Redis is bypassed", "livemin")
+MEMORY_BYTES = _gauge("resident_memory_bytes", "Resident memory", "livesum")
+OPEN_FILES = _gauge("open_files", "Open file descriptors", "livesum")

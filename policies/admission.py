@@ -1,0 +1,133 @@
+"""Whose turn it is when real requests wait for a budget.
+
+The next ticket is the one whose tenant would have had the fewest tokens lately, its own included. A
+quiet tenant therefore passes a flood. Both that usage and a waiting ticket's size fade with time, so
+a large request rises to the front and stays there while the budget fills.
+"""
+
+import math
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+
+PRIORITIES = ("high", "normal", "low")
+_CLASS_WEIGHTS = (4.0, 1.0, 0.25)
+_MEMORY_SECONDS = 60.0
+
+_Flow = tuple[str, int, bool]
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    tenant: str
+    priority: int
+    """An index into `PRIORITIES`."""
+    tokens: int
+    large: bool
+    """Large tickets queue apart from small ones, which would otherwise wait behind them."""
+    arrived: float
+    weight: float = 1.0
+
+    @property
+    def flow(self) -> _Flow:
+        return self.tenant, self.priority, self.large
+
+
+class _Fading:
+    __slots__ = ("amount", "stamp")
+
+    def __init__(self) -> None:
+        self.amount = self.stamp = 0.0
+
+    def at(self, now: float) -> float:
+        return self.amount * _faded(now - self.stamp)
+
+
+def _faded(seconds: float) -> float:
+    return math.exp(-max(0.0, seconds) / _MEMORY_SECONDS)
+
+
+class FairQueue:
+    def __init__(self, capacity: int, ageing_seconds: float) -> None:
+        self.capacity = capacity
+        self.ageing_seconds = ageing_seconds
+        self.waiting: dict[str, int] = {}
+        """Tickets by tenant."""
+        self._flows: dict[_Flow, dict[Ticket, None]] = {}
+        self._usage: dict[str | _Flow, _Fading] = {}
+
+    def __len__(self) -> int:
+        return sum(self.waiting.values())
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return (ticket for flow in self._flows.values() for ticket in flow)
+
+    def push(self, ticket: Ticket) -> Ticket | None:
+        """When full, returns who must leave: the newest, lowest ticket of the longest tenant."""
+        self._flows.setdefault(ticket.flow, {})[ticket] = None
+        self.waiting[ticket.tenant] = self.waiting.get(ticket.tenant, 0) + 1
+        if len(self) <= self.capacity:
+            return None
+        longest = max(self.waiting, key=lambda tenant: (self.waiting[tenant], tenant == ticket.tenant))
+        newest = (next(reversed(flow)) for key, flow in self._flows.items() if key[0] == longest)
+        leaver = max(newest, key=lambda each: (each.priority, each.arrived))
+        self.remove(leaver)
+        return leaver
+
+    def remove(self, ticket: Ticket) -> None:
+        flow = self._flows.get(ticket.flow, {})
+        if ticket not in flow:
+            return
+        del flow[ticket]
+        if not flow:
+            del self._flows[ticket.flow]
+        self.waiting[ticket.tenant] -= 1
+        if not self.waiting[ticket.tenant]:
+            del self.waiting[ticket.tenant]
+
+    def served(self, ticket: Ticket, now: float) -> None:
+        """Count a ticket's tokens, whether or not it had to wait."""
+        for key in (ticket.tenant, ticket.flow):
+            usage = self._usage.get(key) or self._usage.setdefault(key, _Fading())
+            usage.amount, usage.stamp = usage.at(now) + ticket.tokens, now
+
+    def rank(self, ticket: Ticket, now: float) -> float:
+        """Lower goes first. Comparable between gateways, to decide who may hold a shared budget."""
+        return self._share(ticket.tenant, ticket, now) / (ticket.weight * _CLASS_WEIGHTS[ticket.priority])
+
+    def next(self, now: float, blocked: Container[str] = ()) -> Ticket | None:
+        """The ticket to try now, passing over tenants that wait on a budget of their own."""
+        heads = [next(iter(flow)) for key, flow in self._flows.items() if key[0] not in blocked]
+        if not heads:
+            return None
+        # Waiting lifts a ticket level with the best class present, never above it.
+        best_class = min(head.priority for head in heads)
+        turns: dict[str, tuple[float, Ticket]] = {}
+        for head in heads:
+            if head.priority - max(0.0, now - head.arrived) // self.ageing_seconds <= best_class:
+                share = self._share(head.flow, head, now) / _CLASS_WEIGHTS[head.priority]
+                if head.tenant not in turns or share < turns[head.tenant][0]:
+                    turns[head.tenant] = share, head
+        return min((head for _, head in turns.values()), key=lambda head: self.rank(head, now))
+
+    def _share(self, key: str | _Flow, ticket: Ticket, now: float) -> float:
+        usage = self._usage.get(key)
+        return (usage.at(now) if usage else 0.0) + ticket.tokens * _faded(now - ticket.arrived)
+
+
+class RetryBudget:
+    """Retries may add a fifth to the traffic, so that they cannot turn an outage into a flood."""
+
+    SHARE = 0.2
+    SAVED = 20.0
+
+    def __init__(self) -> None:
+        self._balance = self.SAVED
+
+    def earn(self) -> None:
+        self._balance = min(self.SAVED, self._balance + self.SHARE)
+
+    def spend(self) -> bool:
+        if self._balance < 1:
+            return False
+        self._balance -= 1
+        return True
