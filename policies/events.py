@@ -107,6 +107,7 @@ class Warm(Struct):
     last_used: float
     """When the last request or warm that used this prefix started."""
     value: float = 0.0
+    planned_at: float = 0.0
     part: float = 1.0
     """The leading share of the last link's text to send, in a step of a long refill."""
 

@@ -1,0 +1,108 @@
+"""The prompts that are held for warming, capped in bytes and in age."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Literal, TypeVar, overload
+
+from policies.events import PrefixKey, Warm
+from policies.prefixes import Held, Prefix
+
+Key = TypeVar("Key")
+
+BYTES_PER_LINK = 96
+"""A chain keeps a hash and a token count for each link."""
+
+
+class _Scaled(Sequence[int]):
+    """Token estimates corrected by real usage, without a pass over thousands of links."""
+
+    def __init__(self, estimates: Sequence[int], scale: float) -> None:
+        self._estimates = estimates
+        self._scale = scale
+
+    def __len__(self) -> int:
+        return len(self._estimates)
+
+    @overload
+    def __getitem__(self, at: int) -> int: ...
+    @overload
+    def __getitem__(self, at: slice) -> Sequence[int]: ...
+    def __getitem__(self, at: int | slice) -> int | Sequence[int]:
+        if isinstance(at, slice):
+            return _Scaled(self._estimates[at], self._scale)
+        return round(self._estimates[at] * self._scale)
+
+
+def make_warm(
+    kind: Literal["refresh", "refill"], prefix: Prefix, held: Held, value: float, now: float
+) -> Warm:
+    depth = held.depth
+    prompt = held.prompt if depth == len(held.chain) else held.prompt.cut(depth)
+    tokens = _Scaled(held.tokens[:depth], held.scale)
+    return Warm(kind, prefix.key, prefix.lane, prompt, held.chain[:depth], tokens, prefix.used, value, now)
+
+
+def _discard(groups: dict[Key, set[Prefix]], key: Key, prefix: Prefix) -> None:
+    groups[key].remove(prefix)
+    if not groups[key]:
+        del groups[key]
+
+
+class PromptStore:
+    def __init__(self, max_bytes: int, max_seconds: float) -> None:
+        self.max_bytes = max_bytes
+        self.max_seconds = max_seconds
+        self.bytes = 0
+        self.holders: OrderedDict[Prefix, None] = OrderedDict()
+        self._by_scope: dict[str, set[Prefix]] = {}
+        self._shared_by_source: dict[PrefixKey, set[Prefix]] = {}
+
+    def hold(self, prefix: Prefix, held: Held) -> None:
+        held.size = held.prompt.size + BYTES_PER_LINK * len(held.chain)
+        if held.size > self.max_bytes:
+            self.release(prefix, "its prompt is larger than the memory set aside for prompts")
+            prefix.remember(held.chain)
+            return
+        if prefix.shared:
+            self.release(prefix, "")
+            self._shared_by_source.setdefault(held.source, set()).add(prefix)
+        if prefix.held is None:
+            self.holders[prefix] = None
+            self._by_scope.setdefault(prefix.lane.scope, set()).add(prefix)
+        else:
+            self.bytes -= prefix.held.size
+            self.holders.move_to_end(prefix)
+        prefix.held, prefix.sketch, prefix.note = held, (), ""
+        self.bytes += held.size
+        self.make_room()
+
+    def release(self, prefix: Prefix, why: str) -> None:
+        prefix.note = why
+        if (held := prefix.held) is None:
+            return
+        prefix.held = None
+        if prefix.shared:
+            _discard(self._shared_by_source, held.source, prefix)
+        else:
+            prefix.remember(held.chain)
+        self.bytes -= held.size
+        del self.holders[prefix]
+        _discard(self._by_scope, prefix.lane.scope, prefix)
+
+    def taken_from(self, conversation: PrefixKey) -> list[Prefix]:
+        """The shared prefixes whose prompt was cut from a request of this conversation."""
+        return list(self._shared_by_source.get(conversation, ()))
+
+    def in_scope(self, scope: str) -> list[Prefix]:
+        return list(self._by_scope.get(scope, ()))
+
+    def make_room(self) -> None:
+        while self.bytes > self.max_bytes:
+            self.release(next(iter(self.holders)), "its prompt made room for newer ones")
+
+    def expire(self, now: float, limit: int) -> None:
+        for _ in range(limit):
+            oldest = next(iter(self.holders), None)
+            if oldest is None or oldest.held is None or now - oldest.held.since < self.max_seconds:
+                return
+            self.release(oldest, "its prompt reached the age limit")

@@ -1,0 +1,67 @@
+"""When in a TTL a refresh starts, and the timers that bring each prefix up at that moment."""
+
+import heapq
+import math
+from functools import lru_cache
+
+from msgspec import Struct
+
+from policies.prefixes import Prefix
+
+
+class Timing(Struct, frozen=True):
+    """Seconds, counted from the start of a prefix's last use."""
+
+    tick: float
+    """How often the gateway asks for refreshes."""
+    earliest: float
+    """Used only when quota is scarce, since refreshing early means refreshing more often."""
+    due: float
+    latest: float
+    """Past this, a refresh might land after expiry and pay for a write."""
+
+
+@lru_cache(maxsize=256)
+def timing(ttl: float) -> Timing:
+    tick = min(1.0, ttl / 25)
+    # The tick after `due` comes by 95% of the TTL. A short TTL needs a longer lead, for timer jitter.
+    lead = max(0.05 * ttl + tick, min(0.22 * ttl, 0.6))
+    return Timing(tick, earliest=0.76 * ttl, due=ttl - lead, latest=0.97 * ttl)
+
+
+class Timers:
+    """One timer a prefix. Times share buckets, so setting and cancelling are O(1) and leave no garbage."""
+
+    def __init__(self) -> None:
+        self._buckets: dict[float, dict[Prefix, None]] = {}
+        self._times: list[float] = []
+
+    def wake(self, prefix: Prefix, at: float, grain: float) -> None:
+        """Brings a prefix up within `grain` before `at`, unless it is to come up sooner."""
+        if prefix.timer is not None:
+            if prefix.timer <= at:
+                return
+            self.cancel(prefix)
+        prefix.timer = at = at // grain * grain
+        if (bucket := self._buckets.get(at)) is None:
+            bucket = self._buckets[at] = {}
+            heapq.heappush(self._times, at)
+        bucket[prefix] = None
+
+    def cancel(self, prefix: Prefix) -> None:
+        if prefix.timer is not None:
+            del self._buckets[prefix.timer][prefix]
+            prefix.timer = None
+
+    def next_time(self) -> float:
+        while self._times and not self._buckets[self._times[0]]:
+            del self._buckets[heapq.heappop(self._times)]
+        return self._times[0] if self._times else math.inf
+
+    def take(self, now: float, limit: int) -> list[Prefix]:
+        due: list[Prefix] = []
+        while len(due) < limit and self.next_time() <= now:
+            prefix, _ = self._buckets[self._times[0]].popitem()
+            prefix.timer = None
+            due.append(prefix)
+        return due

@@ -1,0 +1,63 @@
+"""What a warming policy is asked, and the arithmetic that all of them share."""
+
+from msgspec import Struct
+
+from policies.events import CacheTerms, Headroom, Ledger
+from policies.prefixes import Prefix
+
+
+class Candidate(Struct, gc=False):
+    """A prefix that the hard rules allow to be refreshed. Costs are in uncached-token units."""
+
+    prefix: Prefix
+    tokens: int
+    own_tokens: int
+    """Those that would go cold without it: the rest are a shared prefix that stays cached anyway."""
+    cost: float
+    refreshes_left: int
+    """Before break-even, or the end of the client's hold."""
+    hinted: bool
+    """The client said that it expects to return."""
+    value: float = 0.0
+
+
+class Policy:
+    """Decides among candidates. Protection, markers, minimum length and break-even are not its concern."""
+
+    warms = True
+    trims_forks = False
+    """Whether to leave out the tail of a conversation that replaces its tail at every request."""
+    outlives_sessions = True
+    """Whether a shared prefix is still refreshed once the session that last used it has ended."""
+    refusal = ""
+    """Why a candidate had no value, in plain words."""
+
+    def wants(self, candidate: Candidate, now: float) -> bool:
+        """Asked as a request ends: might this be worth a refresh later? If not, no prompt is held."""
+        return self.value(candidate, now) > 0
+
+    def value(self, candidate: Candidate, now: float) -> float:
+        """What the next refresh is worth. At zero or less the prefix is left to expire."""
+        raise NotImplementedError
+
+    def shortlist(self, candidates: list[Candidate], room: Headroom, now: float) -> list[Candidate]:
+        """Narrows the candidates of one quota before the scheduler fits them into its headroom."""
+        return candidates
+
+    def objection(self, candidate: Candidate, ledger: Ledger, committed: float) -> str | None:
+        """Why the scope's accounts forbid this refresh, with `committed` spent but not yet in them."""
+        return None
+
+
+def refresh_cost(terms: CacheTerms, tokens: float) -> float:
+    return tokens * terms.read_price + terms.warm_output_tokens * terms.output_price
+
+
+def saving(terms: CacheTerms, tokens: float) -> float:
+    """What a request saves by reading tokens that it would otherwise have written."""
+    return tokens * (terms.write_price - terms.read_price)
+
+
+def break_even(terms: CacheTerms, tokens: float) -> int:
+    """The most refreshes that cost less than the one miss they could avoid."""
+    return int(saving(terms, tokens) / max(refresh_cost(terms, tokens), 1e-3 * tokens, 1e-9) - 1e-9)
