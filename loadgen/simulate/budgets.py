@@ -1,0 +1,98 @@
+"""The gateway's side of the limits, and its ledger, on the virtual clock."""
+
+import math
+from collections import deque
+
+from msgspec import Struct
+
+from policies.events import Headroom, Ledger
+from policies.quota import Charge, Claim, Limit, Meters, Reserve
+
+BURST_MARGIN = 0.2
+NO_ROOM = Headroom(0, 0, 0, 0)
+HOUR = 3600
+
+
+class Limits(Struct, frozen=True):
+    rpm: int | None = None
+    tpm: int | None = None
+    warm_tpm: int | None = None
+
+
+class Budgets:
+    """Runs the gateway's own quota arithmetic. The provider's limiter, which checks it, shares none."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._meters = Meters()
+        self._requests = Limit("requests", limits.rpm) if limits.rpm else None
+        self._tokens = Limit("tokens", limits.tpm) if limits.tpm else None
+        self._warm_tokens = None if limits.warm_tpm is None else Limit("warm", limits.warm_tpm)
+
+    def wait(self, tokens: int, now: float) -> float:
+        """Reserves a real request and returns 0, or returns the seconds until it could fit."""
+        if self._tokens and tokens > self._tokens.amount:
+            return math.inf
+        costs = [(limit, cost) for limit, cost in ((self._requests, 1), (self._tokens, tokens)) if limit]
+        if not costs:
+            return 0.0
+        answer = self._meters.apply(Reserve([Claim(*each) for each in costs], "real"), _milliseconds(now))
+        if not answer.granted:
+            return (answer.wait + 1) / 1000
+        for limit, cost in costs:
+            self._meters.apply(Charge(_real(limit), cost), _milliseconds(now))
+        return 0.0
+
+    def reserve_warm(self, tokens: int, now: float) -> bool:
+        costs = (self._requests, 1), (self._tokens, tokens)
+        claims = [Claim(limit, cost, _margin(limit)) for limit, cost in costs if limit]
+        if self._warm_tokens:
+            claims.append(Claim(self._warm_tokens, tokens))
+        return self._meters.apply(Reserve(claims), _milliseconds(now)).granted
+
+    def headroom(self, now: float) -> Headroom:
+        requests, rpm = self._room(self._requests, now)
+        tokens, tpm = self._room(self._tokens, now)
+        if cap := self._warm_tokens:
+            tokens, tpm = min(tokens, self._level(cap, now)), min(tpm, cap.amount)
+        return Headroom(requests, tokens, rpm, tpm)
+
+    def _room(self, limit: Limit | None, now: float) -> tuple[float, float]:
+        if limit is None:
+            return math.inf, math.inf
+        return max(0, self._level(limit, now) - _margin(limit)), max(0, self._level(_real(limit), now))
+
+    def _level(self, limit: Limit, now: float) -> int:
+        return self._meters.apply(Charge(limit, 0), _milliseconds(now)).levels[0]
+
+
+def _real(limit: Limit) -> Limit:
+    """Meters real traffic alone."""
+    return Limit("real " + limit.key, limit.amount)
+
+
+def _margin(limit: Limit) -> int:
+    return math.ceil(limit.amount * BURST_MARGIN)
+
+
+def _milliseconds(seconds: float) -> int:
+    return int(seconds * 1000)
+
+
+class DayLedger:
+    """One scope's last 24 hours, by the hour."""
+
+    def __init__(self) -> None:
+        self._hours: deque[tuple[int, list[float]]] = deque()
+
+    def add(self, now: float, *, real_spend: float = 0.0, warm_spend: float = 0.0, gain: float = 0.0) -> None:
+        if not self._hours or self._hours[-1][0] != now // HOUR:
+            self._hours.append((int(now // HOUR), [0.0, 0.0, 0.0]))
+        sums = self._hours[-1][1]
+        sums[0] += real_spend
+        sums[1] += warm_spend
+        sums[2] += gain
+
+    def read(self, now: float) -> Ledger:
+        while self._hours and self._hours[0][0] <= now // HOUR - 24:
+            self._hours.popleft()
+        return Ledger(*map(sum, zip(*(sums for _, sums in self._hours), strict=True)))

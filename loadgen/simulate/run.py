@@ -1,0 +1,134 @@
+"""One arm: a trace's requests and a policy's refreshes, in order of virtual time."""
+
+import heapq
+import math
+from collections import defaultdict, deque
+from itertools import count
+
+from loadgen.provider.limiter import make_limiter
+from loadgen.reports import Arm, Tally
+from loadgen.simulate.budgets import NO_ROOM, Budgets, DayLedger, Limits
+from loadgen.simulate.caches import ProviderCache
+from loadgen.simulate.workload import Arrival, TracePrompt
+from policies.events import Lane, Usage, Warm
+from policies.timing import timing
+from policies.warmer import Visit, Warmer
+
+QUEUE_SECONDS = 120.0
+
+
+class Run:
+    def __init__(self, policy: str, warmer: Warmer, limits: Limits, *, minimums: bool) -> None:
+        self._warmer = warmer
+        self._tally = Tally(policy)
+        self._budgets = Budgets(limits)
+        self._limiters = [make_limiter("window", limit or math.inf) for limit in (limits.rpm, limits.tpm)]
+        self._cache = ProviderCache(minimums=minimums)
+        self._unwarmed_cache = ProviderCache(minimums=minimums)
+        """Sees real requests alone, and so tells exactly what warms rescued."""
+        self._ledgers: dict[str, DayLedger] = defaultdict(DayLedger)
+        self._prices: dict[Lane, float | None] = {}
+        self._queue: deque[Arrival] = deque()
+        self._retry_at = math.inf
+        self._replies: list[tuple[float, int, Visit, Usage]] = []
+        self._order = count()
+        self._warms = self._useful_warms = 0
+
+    def play(self, workload: list[Arrival], *, complete: bool) -> Arm:
+        """Refreshes run on past the end of a complete trace, and stop at the last row of any other."""
+        ttls = {arrival.request.lane.terms.ttl for arrival in workload}
+        tick = min(timing(ttl).tick for ttl in ttls if ttl)
+        last_tick = math.inf if complete else workload[-1].row.at
+        pending = deque(workload)
+        now = 0.0
+        while True:
+            reply_at = self._replies[0][0] if self._replies else math.inf
+            arrival_at = pending[0].row.at if pending else math.inf
+            due = self._warmer.next_tick()
+            tick_at = max(now, math.ceil(due / tick) * tick) if due < last_tick else math.inf
+            now = min(reply_at, self._retry_at, arrival_at, tick_at)
+            if now == math.inf:
+                return self._tally.arm(wasted_writes=self._warms - self._useful_warms)
+            if now == reply_at:
+                self._finish(now)
+            elif now == self._retry_at:
+                self._admit(now)
+            elif now == arrival_at:
+                self._queue.append(pending.popleft())
+                if len(self._queue) == 1:
+                    self._admit(now)
+            else:
+                self._tick(now := max(now, due))
+
+    def _admit(self, now: float) -> None:
+        """First come, first served, and a request that cannot go by its deadline fails."""
+        self._retry_at = math.inf
+        while self._queue:
+            arrival = self._queue[0]
+            tokens = arrival.row.input_tokens
+            if not arrival.request.lane.terms.reads_use_quota:
+                tokens -= self._cache.peek(arrival.request, now)
+            wait = self._budgets.wait(tokens, now)
+            if wait and now + wait <= arrival.row.at + QUEUE_SECONDS:
+                self._retry_at = now + wait
+                return
+            self._queue.popleft()
+            if wait or not self._provider_admits(tokens, now):
+                self._tally.failures += 1
+            else:
+                self._send(arrival, now)
+
+    def _provider_admits(self, tokens: int, now: float) -> bool:
+        charges = [each for each in zip(self._limiters, (1, tokens), strict=True) if each[0].limit < math.inf]
+        if any(limiter.wait(amount, now) for limiter, amount in charges):
+            self._tally.quota_violations += 1
+            return False
+        for limiter, amount in charges:
+            limiter.charge(amount, now)
+        return True
+
+    def _send(self, arrival: Arrival, now: float) -> None:
+        row, request = arrival.row, arrival.request
+        prompt = request.lane.terms, row.chain, row.tokens, row.markers, row.input_tokens, now
+        usage = self._cache.use(*prompt)
+        usage.output_tokens, usage.stop = row.output_tokens, row.stop
+        rescued = 0
+        if self._tally.policy != "demand-only":
+            rescued = (usage.read_tokens or 0) - (self._unwarmed_cache.use(*prompt).read_tokens or 0)
+        price = self._prices[request.lane] = arrival.price
+        self._tally.request(
+            now, usage, request.lane.terms, rescued_tokens=rescued, usd_per_million_tokens=price
+        )
+        visit = self._warmer.started(request, now)
+        heapq.heappush(self._replies, (now + row.duration, next(self._order), visit, usage))
+
+    def _finish(self, now: float) -> None:
+        _, _, visit, usage = heapq.heappop(self._replies)
+        lane = visit.request.lane
+        credit = self._warmer.finished(visit, usage, now, ok=True)
+        self._useful_warms += credit.warms
+        self._ledgers[lane.scope].add(now, real_spend=usage.cost(lane.terms), gain=credit.value)
+
+    def _tick(self, now: float) -> None:
+        for warm in self._warmer.refreshes(
+            now,
+            lambda lane: NO_ROOM if self._queue else self._budgets.headroom(now),
+            lambda lane: self._ledgers[lane.scope].read(now),
+        ):
+            self._refresh(warm, now)
+
+    def _refresh(self, warm: Warm, now: float) -> None:
+        prompt, terms = warm.prompt, warm.lane.terms
+        assert isinstance(prompt, TracePrompt)
+        tokens = prompt.tokens[-1]
+        metered = tokens if terms.reads_use_quota else 0
+        if not (self._budgets.reserve_warm(metered, now) and self._provider_admits(metered, now)):
+            self._warmer.unsent(warm, now)
+            return
+        usage = self._cache.use(terms, warm.chain, prompt.tokens, prompt.markers, tokens, now)
+        usage.output_tokens = terms.warm_output_tokens
+        self._warms += 1
+        self._tally.warm(now, usage, terms, usd_per_million_tokens=self._prices[warm.lane])
+        spend = usage.cost(terms) + usage.output_tokens * terms.output_price
+        self._ledgers[warm.lane.scope].add(now, warm_spend=spend)
+        self._warmer.warmed(warm, usage, now, now)
