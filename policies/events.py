@@ -110,6 +110,8 @@ class Warm(Struct):
     planned_at: float = 0.0
     part: float = 1.0
     """The leading share of the last link's text to send, in a step of a long refill."""
+    continues: bool = False
+    """A later step of a refill, which expects to read what the earlier ones wrote."""
 
 
 class Headroom(Struct, frozen=True):

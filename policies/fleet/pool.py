@@ -68,6 +68,7 @@ class Pool:
         """Real tokens to an estimated one, lately."""
         self.capped = True
         """Whether `max_in_flight` applies."""
+        self.last_finish = -math.inf
         self._turn = 0
         self._openings = _Openings()
         self.configure(urls, settings)
@@ -120,7 +121,7 @@ class Pool:
         served = usage is not None or ticket.prefilled is not None
         self.first_byte(ticket, now)
         replica.in_flight -= 1
-        replica.idle_since = now
+        replica.idle_since = self.last_finish = now
         if failed:
             replica.failed(now)
         elif served:
@@ -244,7 +245,7 @@ class Pool:
         replica.in_flight += 1
         replica.queued_tokens += ticket.work
         replica.note_work()
-        replica.refills_tried.clear()
+        replica.reconsider_refills()
         return ticket
 
     def _remember(self, cache: CacheModel, request: Request, tokens: int) -> Run:

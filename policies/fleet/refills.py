@@ -12,13 +12,15 @@ from policies.fleet.pool import Pool, Ticket
 from policies.fleet.replica import Replica
 from policies.fleet.stack import PrefixStack, Span
 
-CANDIDATES = 64
+CANDIDATES = 32
 """How many of the hottest prefixes are worth asking for."""
 _TRIES_A_QUIET_SPELL = 2
 """The second is for a cache that proved smaller than it seemed. No more, so that refills cannot loop."""
 _UNTIMED_STEP_TOKENS = 4_096
 _MIN_STEP_TOKENS = 128
 _LONGEST_PAUSE_SECONDS = 300.0
+_REST_SECONDS, _QUIET_REST_SECONDS = 2.0, 10.0
+"""After finding nothing to do: while other replicas serve requests, and while none does."""
 
 
 class Refill(NamedTuple):
@@ -36,8 +38,11 @@ class Refiller:
         """By replica and last link: failures in a row, and when to try again."""
 
     def wants(self, replica: Replica, now: float) -> bool:
+        looked = replica.nothing_to_refill_at
+        rest = _REST_SECONDS if self._failed or self._pool.last_finish > looked else _QUIET_REST_SECONDS
         return (
-            replica.idle(now)
+            now - looked >= rest
+            and replica.idle(now)
             and not (replica.refilling or replica.cache.caches_nothing)
             and self._pool.settings.refill_share > 0
         )
@@ -56,6 +61,7 @@ class Refiller:
             held = cache.held(spans, cache.trusted)
             if held < wanted:
                 return self._next_step(replica, warm, spans, held, wanted, now)
+        replica.nothing_to_refill_at = now
         return None
 
     def finish(self, refill: Refill, usage: Usage | None, now: float) -> None:
@@ -70,6 +76,7 @@ class Refiller:
                 del self._failed[next(iter(self._failed))]
             return
         replica.refilling = False
+        replica.unfinished_refill = None if refill.last_step else refill.prefix
         self._pool.first_byte(refill.ticket, now)
         if usage.input_tokens > 0:
             self._pool.settle(refill.ticket, usage)
@@ -87,7 +94,7 @@ class Refiller:
     ) -> Refill:
         size = self._step_tokens(replica)
         stop = wanted if wanted - held < size * 1.25 else held + size
-        step = _leading(warm, stop)
+        step = structs.replace(_leading(warm, stop), continues=replica.unfinished_refill == warm.chain[-1])
         run = replica.cache.stack.use(step.chain, warm.tokens[: len(step.chain)], stop)
         if step.part < 1:
             run.held = stop
@@ -128,7 +135,8 @@ class Refiller:
             return spans[-1].stop if spans else 0
 
         others = [other for other in self._pool.replicas if other is not replica and other.healthy(now)]
-        return bool(others) and max(map(known, others)) > known(replica)
+        here = known(replica)
+        return here < warm.tokens[-1] and any(known(other) > here for other in others)
 
     def _step_tokens(self, replica: Replica) -> int:
         if replica.prefill_rate is None:

@@ -46,6 +46,8 @@ class Replica:
         self.refilling = False
         self.refills_tried: dict[int, int] = {}
         """By last link, since the last real request or restart."""
+        self.unfinished_refill: int | None = None
+        self.nothing_to_refill_at = -math.inf
         self._told = Telemetry()
         self._busiest = 0
         self._failures = 0
@@ -70,6 +72,11 @@ class Replica:
 
     def note_work(self) -> None:
         self._busiest = max(self._busiest, self.in_flight + self.refilling)
+
+    def reconsider_refills(self) -> None:
+        self.refills_tried.clear()
+        self.unfinished_refill = None
+        self.nothing_to_refill_at = -math.inf
 
     def answered(self) -> None:
         self._failures = 0
@@ -121,7 +128,7 @@ class Replica:
     def restarted(self) -> None:
         self.restarts += 1
         self.cache.stack.clear()
-        self.refills_tried.clear()
+        self.reconsider_refills()
         self._was_down = False
         self._told = structs.replace(self._told, started=None, prompt_tokens=None)
 

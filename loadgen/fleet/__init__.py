@@ -1,0 +1,1 @@
+"""Simulated pools of engine replicas, and hit rate against cache size."""
