@@ -32,7 +32,7 @@ class _Section(Struct):
     title: str
     charts: list[Chart] = []
     bars: dict[str, list[_Bar]] = {}
-    if_empty: str = ""
+    if_empty: str = "Not measured."
 
 
 def chart_page(title: str, subtitle: str, drawn: Sequence[Chart], remarks: Sequence[str] = ()) -> str:
@@ -41,10 +41,11 @@ def chart_page(title: str, subtitle: str, drawn: Sequence[Chart], remarks: Seque
 
 
 def report_page(report: Report) -> str:
+    no_gaps = "No conversation returns in this trace." if report.setting else "Not measured."
     sections = [
-        _Section("Cost over time", _cost_charts(report), if_empty="Not measured."),
-        _Section("Quota use", _quota_charts(report), if_empty="Not measured."),
-        _Section("Idle gaps", _gap_charts(report), if_empty="No conversation returns in this trace."),
+        _Section("Cost over time", _cost_charts(report)),
+        _Section("Quota use", _quota_charts(report)),
+        _Section("Idle gaps", _gap_charts(report), if_empty=no_gaps),
         _Section("Latency", bars=_latency_bars(report), if_empty="Not measured. A replay measures it."),
     ]
     return _render(

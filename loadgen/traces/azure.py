@@ -12,6 +12,7 @@ COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 HEADER_WITHIN_LINES = 20
 _LONGEST_HEADER = 10_000
 _COUNT = re.compile(r"\+?(\d{1,12}|\d{1,3}(?:[,'\u2019\s]\d{3}){1,3})(?:[.,]0{1,2})?")
+_SCIENTIFIC = re.compile(r"\d([.,]\d+)?[eE]\+?\d\d?")
 
 
 def _cells(text: str, separator: str) -> list[str]:
@@ -27,21 +28,25 @@ def _plain(name: str) -> str:
 
 
 def separator_of(text: str) -> str | None:
-    """None unless this line is the header."""
+    """None unless this line is a header, perhaps one that lacks a column."""
     if len(text) <= _LONGEST_HEADER:
         for separator in ",;\t|":
-            if set(map(_plain, COLUMNS)) <= set(map(_plain, _cells(text, separator))):
+            if len(set(map(_plain, COLUMNS)) & set(map(_plain, _cells(text, separator)))) > 1:
                 return separator
     return None
 
 
 def _count(column: str, text: str) -> int:
-    match = _COUNT.fullmatch(text)
-    if match is None or (count := int(re.sub(r"\D", "", match[1]))) > MAX_TOKENS:
+    count = -1.0
+    if match := _COUNT.fullmatch(text):
+        count = int(re.sub(r"\D", "", match[1]))
+    elif _SCIENTIFIC.fullmatch(text):
+        count = float(text.replace(",", "."))
+    if not 0 <= count <= MAX_TOKENS or count % 1:
         raise ValueError(
             f"{column} is {quoted(text)}; write a whole number up to {MAX_TOKENS}, in digits only"
         )
-    return count
+    return int(count)
 
 
 class AzureReader(Reader):
@@ -77,6 +82,6 @@ class AzureReader(Reader):
         self._header = _cells(text, self._separator)
         names = list(map(_plain, self._header))
         for column in COLUMNS:
-            if names.count(_plain(column)) > 1:
-                raise ValueError(f"two columns are named {column}")
+            if (found := names.count(_plain(column))) != 1:
+                raise ValueError(f"the header needs one column named {column}, and has {found}")
             self._columns.append(names.index(_plain(column)))

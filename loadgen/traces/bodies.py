@@ -72,6 +72,8 @@ class BodyReader(Reader):
         self.notes.append(f"The trace's token counts are estimates, at {BYTES_PER_TOKEN} bytes a token.")
         if self._untimed:
             self.notes.append(f"The bodies have no `timestamp`, so they come {SECONDS_APART} s apart.")
+        else:
+            self.notes.append(f"Each `timestamp` was read as {self._clock.kind}.")
         if self._unmarked:
             self.notes.append(f"Bodies that need a cache marker and have none: {self._unmarked:,}.")
 

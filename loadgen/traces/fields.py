@@ -9,8 +9,9 @@ import msgspec
 from gateway.apis import splice
 from loadgen.traces.limits import Moment
 
-_UNIX_SECONDS = (1e9, 1e10)
-"""The years 2001 to 2286. As milliseconds from the start, these would be 12 to 116 days."""
+_UNIX_SECONDS = (1.2e9, 1e10)
+"""The years 2008 to 2286. As milliseconds from the start, these would be 14 to 116 days."""
+_LONG_TRACE_MILLISECONDS = 1e9
 
 
 def quoted(value: object) -> str:
@@ -36,7 +37,8 @@ class Clock:
     """Reads one file's times as seconds, and refuses a mix of kinds that have no common zero."""
 
     def __init__(self) -> None:
-        self._kind: str | None = None
+        self.kind: str | None = None
+        self._ran_long = False
 
     def date(self, text: str) -> float:
         spelled = re.sub(r"^(\d{4})[/.](\d\d)[/.]", r"\1-\2-", text.strip())
@@ -60,11 +62,12 @@ class Clock:
             raise ValueError(
                 f"`timestamp` is {quoted(value)}, not milliseconds from 0 up or a date"
             ) from None
-        in_seconds = _UNIX_SECONDS[0] <= number < _UNIX_SECONDS[1]
+        in_seconds = _UNIX_SECONDS[0] <= number < _UNIX_SECONDS[1] and not self._ran_long
+        self._ran_long |= not in_seconds and number > _LONG_TRACE_MILLISECONDS
         self.expect("a Unix time in seconds" if in_seconds else "a time in milliseconds")
         return number if in_seconds else number / 1000
 
     def expect(self, kind: str) -> None:
-        self._kind = self._kind or kind
-        if kind != self._kind:
-            raise ValueError(f"this row has {kind}, but the first has {self._kind}")
+        self.kind = self.kind or kind
+        if kind != self.kind:
+            raise ValueError(f"this row has {kind}, but the first has {self.kind}")
