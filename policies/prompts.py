@@ -60,8 +60,7 @@ class PromptStore:
     def hold(self, prefix: Prefix, held: Held) -> None:
         held.size = held.prompt.size + BYTES_PER_LINK * len(held.chain)
         if held.size > self.max_bytes:
-            self.release(prefix, "its prompt is larger than the memory set aside for prompts")
-            prefix.remember(held.chain)
+            self.release(prefix, "its prompt is larger than the memory set aside for prompts", held.chain)
             return
         if prefix.shared:
             self.release(prefix, "")
@@ -76,14 +75,17 @@ class PromptStore:
         self.bytes += held.size
         self.make_room()
 
-    def release(self, prefix: Prefix, why: str) -> None:
+    def release(self, prefix: Prefix, why: str, newer: Sequence[int] | None = None) -> None:
+        """`newer` is the chain of a request that came after the one held, if there is one."""
         prefix.note = why
+        if newer is not None and not prefix.shared:
+            prefix.remember(newer)
         if (held := prefix.held) is None:
             return
         prefix.held = None
         if prefix.shared:
             _discard(self._shared_by_source, held.source, prefix)
-        else:
+        elif newer is None:
             prefix.remember(held.chain)
         self.bytes -= held.size
         del self.holders[prefix]

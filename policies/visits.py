@@ -195,8 +195,7 @@ class Bookkeeper:
             if (refusal := self._objection(conversation, held, parent, now)) is None:
                 self._hold(conversation, held, parent)
                 return
-        self._prompts.release(conversation, refusal)
-        conversation.remember(request.chain)
+        self._prompts.release(conversation, refusal, request.chain)
         if not conversation.unpaid and conversation.flying is None:
             self._refresher.timers.cancel(conversation)
 

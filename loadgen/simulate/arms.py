@@ -67,7 +67,7 @@ def calibrate(trace: Trace) -> Calibration | None:
         else:
             simulated += usage.cost(row.terms)
             observed += Usage(row.input_tokens, 0, row.read_tokens, row.write_tokens).cost(row.terms)
-    # A missing count is unknown, so only requests that have one are compared, and they must be most of the bill.
+    # A missing count is unknown, so only requests with one are compared. They must be most of the bill.
     return (
         Calibration(simulated, observed)
         if simulated > unchecked
