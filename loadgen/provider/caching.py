@@ -65,7 +65,7 @@ class ProviderCache:
     def __init__(self, settings: Settings, rules: Rules) -> None:
         self._settings = settings
         self._rules = rules
-        self._long_ttl = rules.ttl * rules.long_ttl_ratio
+        self._long_ttl = rules.long_ttl
         self._blocks = BlockCache(rules.ttl)
         self._marked = MarkerCache(rules.ttl)
 
@@ -84,11 +84,16 @@ class ProviderCache:
         read = chain.tokens_in(self._blocks.peek(chain.ids, now))
         if read < self._rules.min_tokens:
             read = 0
+        tiers = [
+            call.option("cache_control", "ttl"),
+            *(part.marker.get("ttl") for part in call.parts if part.marker),
+        ]
+        long, cold = "1h" in tiers, call.tokens - read
         if self._settings.dialect == "openai":
             usage = Usage(call.tokens, read - read % OPENAI_READ_STEP)
         else:
-            usage = Usage(call.tokens, read, call.tokens - read)
-        return Lookup(usage, on_admission=lambda: self._blocks.use(chain.ids, now))
+            usage = Usage(call.tokens, read, cold, cold if long else 0)
+        return Lookup(usage, lambda: self._blocks.use(chain.ids, now, self._long_ttl if long else None))
 
     def _at_markers(self, call: Call, chain: Chain, now: float) -> Lookup:
         markers = {length: part.marker for length, part in enumerate(call.parts, 1) if part.marker}

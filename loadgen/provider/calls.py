@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 Api = Literal["chat", "completions", "embeddings", "responses", "messages", "count_tokens"]
 Json = dict[str, Any]
@@ -38,8 +38,10 @@ class Script(Struct, forbid_unknown_fields=True):
 
     output_tokens: int | None = None
     stop: Literal["tool_use", "end_turn", "length"] | None = None
-    seconds: float = 0.0
+    seconds: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
     """How long the whole answer takes, at least."""
+    chunks: Annotated[int, Meta(ge=1)] = 1000
+    """A longer answer streams several tokens a chunk."""
     tag: int | None = None
     """Copied to the log."""
 

@@ -229,7 +229,7 @@ class Provider:
         response = web.StreamResponse(headers={**headers, "content-type": "text/event-stream"})
         await response.prepare(request)
         await response.write(reply.opening())
-        chunks = min(answer.tokens, settings.max_chunks)
+        chunks = min(answer.tokens, call.script.chunks)
         for chunk in range(chunks):
             await asyncio.sleep(started + seconds * chunk / max(chunks - 1, 1) - time.monotonic())
             tokens = answer.tokens * (chunk + 1) // chunks - answer.usage.output_tokens

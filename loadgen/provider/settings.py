@@ -24,6 +24,7 @@ class Settings(Struct, kw_only=True, forbid_unknown_fields=True):
     """With none, any key or no key is accepted."""
 
     ttl: float | None = None
+    long_ttl: float | None = None
     min_tokens: int | None = None
     block_tokens: int = 128
     """Where no markers are needed, long texts are cached in steps of this size."""
@@ -46,8 +47,6 @@ class Settings(Struct, kw_only=True, forbid_unknown_fields=True):
     """Uncached tokens a second. An engine prefills one request at a time."""
     token_interval: float = 0.0
     output_tokens: int = 16
-    max_chunks: int = 1000
-    """Longer answers stream several tokens a chunk."""
 
     log_size: int = 10_000
     log_bodies: bool = True
@@ -55,7 +54,7 @@ class Settings(Struct, kw_only=True, forbid_unknown_fields=True):
 
 class Rules(Struct, frozen=True):
     ttl: float = 300.0
-    long_ttl_ratio: float = 12.0
+    long_ttl: float = 3600.0
     min_tokens: int = 1024
     limiter: Shape = "window"
     counting: Counting = "input"
@@ -65,7 +64,7 @@ class Rules(Struct, frozen=True):
 DIALECTS: dict[Dialect, Rules] = {
     "plain": Rules(min_tokens=0),
     "openai": Rules(counting="larger", refusals_count=True),
-    "openai-breakpoints": Rules(ttl=1800.0, long_ttl_ratio=24.0, counting="larger", refusals_count=True),
+    "openai-breakpoints": Rules(ttl=1800.0, long_ttl=43_200.0, counting="larger", refusals_count=True),
     "anthropic": Rules(limiter="bucket", counting="uncached"),
     "engine": Rules(min_tokens=0),
 }
@@ -75,7 +74,7 @@ def rules_of(settings: Settings) -> Rules:
     usual = DIALECTS[settings.dialect]
     return Rules(
         ttl=(settings.ttl or usual.ttl) / settings.time_scale,
-        long_ttl_ratio=usual.long_ttl_ratio,
+        long_ttl=(settings.long_ttl or usual.long_ttl) / settings.time_scale,
         min_tokens=usual.min_tokens if settings.min_tokens is None else settings.min_tokens,
         limiter=settings.limiter or usual.limiter,
         counting=settings.counting or usual.counting,

@@ -1,0 +1,1 @@
+"""Sends a trace over real sockets, through a fresh gateway for each policy."""

@@ -1,0 +1,160 @@
+"""`loadgen replay`."""
+
+import asyncio
+import math
+import signal
+from pathlib import Path
+from typing import Annotated, get_args
+
+import msgspec
+import typer
+import uvloop
+from typer import Argument, Option
+from yarl import URL
+
+from gateway.config import Kind, PolicyName
+from gateway.errors import BadInput
+from loadgen.provider.settings import Dialect
+from loadgen.replay.options import Client, Options
+from loadgen.replay.run import Replay, run_replay
+from loadgen.reports import emit
+from loadgen.reports.report import BASELINE
+from loadgen.traces import Trace, read_trace
+
+INTERRUPTED = 130
+
+
+def replay(
+    trace: Annotated[Path, Argument(help="A trace in any format that `simulate` reads.", show_default=False)],
+    policy: Annotated[str | None, Option(help="Policies to compare with demand-only, with commas.")] = None,
+    upstream: Annotated[
+        list[str] | None, Option(help="A provider or engine. Repeat it for replicas.")
+    ] = None,
+    kind: Annotated[Kind | None, Option(help="What the upstream is. The default is openai.")] = None,
+    target: Annotated[str | None, Option(help="Drive an endpoint that is already running.")] = None,
+    model: Annotated[str | None, Option(help="The model to ask for, in place of the trace's.")] = None,
+    api_key_env: Annotated[str | None, Option(help="The environment variable that holds the key.")] = None,
+    speed: Annotated[float, Option(help="Run this many times faster, with the TTL and limits.")] = 1.0,
+    scale: Annotated[float, Option(help="Multiply the size of prompts and answers by this.")] = 1.0,
+    max_output: Annotated[int | None, Option(help="Cap each answer at this many tokens.")] = None,
+    rpm: Annotated[int | None, Option(help="Requests a minute of the trace.")] = None,
+    tpm: Annotated[int | None, Option(help="Tokens a minute of the trace.")] = None,
+    cache_ttl: Annotated[float | None, Option(help="The cache's TTL, in the trace's seconds.")] = None,
+    read_price: Annotated[float | None, Option(help="A cache read, in uncached tokens.")] = None,
+    write_price: Annotated[float | None, Option(help="A cache write, in uncached tokens.")] = None,
+    dialect: Annotated[Dialect | None, Option(help="The cache rules of the built-in provider.")] = None,
+    limit: Annotated[int | None, Option(help="Send only the first so many requests.")] = None,
+    block_size: Annotated[int | None, Option(help="Tokens for each hash of a block trace.")] = None,
+    session_spacing: Annotated[float, Option(help="Seconds between the starts of agent sessions.")] = 60.0,
+    client: Annotated[Client, Option(help="auto takes the openai SDK where it keeps up.")] = "auto",
+    timeout: Annotated[float, Option(help="Real seconds that one request may take.")] = 600.0,
+    record: Annotated[Path | None, Option(help="Keep each arm's recording: FILE is demand-only's.")] = None,
+    html: Annotated[Path | None, Option(help="Also write the report as one web page.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+    yes: Annotated[bool, Option("--yes", help="Allow requests to leave this machine.")] = False,
+) -> None:
+    """Send a trace through a real gateway, once for each policy, and compare the results."""
+    _check_range(0.001, 100_000, speed=speed)
+    _check_range(0.0001, 100, scale=scale)
+    _check_range(0.001, 1e9, cache_ttl=cache_ttl, timeout=timeout)
+    _check_range(1, 10**12, rpm=rpm, tpm=tpm, limit=limit, max_output=max_output, block_size=block_size)
+    _check_range(0, 1e6, read_price=read_price, write_price=write_price, session_spacing=session_spacing)
+    _check_urls("--target" if target else "--upstream", [target] if target else upstream or [])
+    if target:
+        _refuse_with(
+            "--target", upstream=upstream, policy=policy, rpm=rpm, tpm=tpm, record=record, dialect=dialect
+        )
+    elif upstream:
+        _refuse_with("--upstream", dialect=dialect)
+    _check_folders(html, record)
+    policies = _policies(policy) if policy is not None else Options.policies
+    needs_messages = dialect == "anthropic" or ("long-ttl" in policies and not upstream)
+    options = Options(
+        policies=policies,
+        upstreams=upstream or (),
+        target=target,
+        kind=kind or ("anthropic" if needs_messages else "vllm" if dialect == "engine" else "openai"),
+        dialect=dialect,
+        model=model,
+        api_key_env=api_key_env,
+        speed=speed,
+        scale=scale,
+        max_output=max_output,
+        rpm=rpm,
+        tpm=tpm,
+        cache_ttl=cache_ttl,
+        read_price=read_price,
+        write_price=write_price,
+        client=client,
+        timeout=timeout,
+        record=record,
+        confirmed=yes,
+    )
+    loaded = first_requests(read_trace(trace, block_size=block_size, session_spacing=session_spacing), limit)
+    try:
+        outcome = uvloop.run(_until_terminated(loaded, options))
+    except asyncio.CancelledError:
+        raise typer.Exit(INTERRUPTED) from None
+    emit(outcome.report, as_json=as_json, html=html)
+
+
+def first_requests(trace: Trace, limit: int | None) -> Trace:
+    if limit is None or limit >= len(trace.requests):
+        return trace
+    return msgspec.structs.replace(trace, requests=trace.requests[:limit], complete=False)
+
+
+async def _until_terminated(trace: Trace, options: Options) -> Replay:
+    """SIGTERM cancels the run as Ctrl-C does, so that no gateway is left behind."""
+    running = asyncio.create_task(run_replay(trace, options))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)
+    return await running
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _check_range(low: float, high: float, **values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and (math.isnan(value) or not low <= value <= high):
+            raise BadInput(f"{_flag(name)}: must be from {low:g} to {high:,.0f}, not {value}")
+
+
+def _refuse_with(flag: str, **values: object) -> None:
+    for name, value in values.items():
+        if value is not None:
+            raise BadInput(f"{_flag(name)}: cannot be used with {flag}")
+
+
+def _check_urls(flag: str, urls: list[str]) -> None:
+    for text in urls:
+        try:
+            url = URL(text)
+        except ValueError as error:
+            raise BadInput(f"{flag}: {error}") from error
+        if (
+            url.scheme not in ("http", "https")
+            or not url.host
+            or url.user
+            or url.password
+            or url.query_string
+        ):
+            raise BadInput(f"{flag}: give an http:// or https:// URL, with no credentials or query")
+
+
+def _check_folders(*paths: Path | None) -> None:
+    """A run can take an hour, so a file that cannot be written is refused before it."""
+    for path in filter(None, paths):
+        if path.is_dir() or not path.parent.is_dir():
+            raise BadInput(f"{path}: {'is a folder' if path.is_dir() else 'its folder does not exist'}")
+
+
+def _policies(listed: str) -> list[str]:
+    names = [name.strip() for name in listed.split(",") if name.strip()]
+    for name in names:
+        if name == "oracle":
+            raise BadInput("--policy: oracle knows the future, so only `loadgen simulate` can run it")
+        if name not in get_args(PolicyName):
+            raise BadInput(f"--policy: {name!r} is not one of {', '.join(get_args(PolicyName))}")
+    return list(dict.fromkeys([BASELINE, *names]))

@@ -1,0 +1,98 @@
+"""The open loop: each request goes at its time, whatever became of those before it."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
+
+from msgspec import Struct
+
+from loadgen.replay.bodies import Outgoing
+from loadgen.replay.clients import Failed, Sender
+from loadgen.replay.options import Event, Options
+from loadgen.replay.replies import Reply
+from loadgen.traces import TraceRequest
+from policies.events import Usage
+
+LEAD_SECONDS = 0.05
+
+
+class Result(Struct):
+    """One real request. Durations are real seconds from the moment at which it was due."""
+
+    request: TraceRequest
+    model: str
+    due: float
+    """On the clock of `time.monotonic`."""
+    lag: float
+    """Until the generator began to send it."""
+    wait: float | None = None
+    """Until the upstream admitted it. Only the built-in provider tells."""
+    first_token: float | None = None
+    inter_token: float | None = None
+    completion: float | None = None
+    usage: Usage | None = None
+    status: int | None = None
+    error: str | None = None
+    """Why it got no complete answer."""
+
+
+async def send_trace(
+    requests: Sequence[TraceRequest],
+    build: Callable[[int], Outgoing],
+    sender: Sender,
+    options: Options,
+    events: Sequence[Event],
+    on_done: Callable[[], object],
+) -> list[Result]:
+    steps: list[tuple[float, Event | int]] = [(event.at, event) for event in events]
+    steps += [(request.at, number) for number, request in enumerate(requests)]
+    steps.sort(key=lambda step: step[0])
+    origin = time.monotonic() + LEAD_SECONDS
+    sent: list[asyncio.Task[Result]] = []
+    async with asyncio.TaskGroup() as tasks:
+        for at, step in steps:
+            due = origin + at / options.speed
+            if isinstance(step, int):
+                outgoing = build(step)
+                await asyncio.sleep(due - time.monotonic())
+                sent.append(tasks.create_task(_send(requests[step], outgoing, sender, due, options.timeout)))
+                sent[-1].add_done_callback(lambda _: on_done())
+                continue
+            await asyncio.sleep(due - time.monotonic())
+            if step.pause:
+                await asyncio.gather(*sent)
+                await step.action()
+                origin += time.monotonic() - due
+            else:
+                tasks.create_task(_act(step))
+    return [task.result() for task in sent]
+
+
+async def _act(event: Event) -> None:
+    await event.action()
+
+
+async def _send(
+    request: TraceRequest, outgoing: Outgoing, sender: Sender, due: float, timeout: float
+) -> Result:
+    result, reply = Result(request, outgoing.model, due, time.monotonic() - due), Reply(outgoing.api)
+    try:
+        async with asyncio.timeout(timeout), aclosing(sender.events(outgoing)) as events:
+            async for event in events:
+                reply.read(event, time.monotonic())
+        if outgoing.stream and not reply.finished:
+            raise Failed("the stream ended before the answer did")
+    except Failed as failure:
+        result.status, result.error = failure.status, str(failure)
+        return result
+    except TimeoutError:
+        result.error = f"no complete answer in {timeout:g} s"
+        return result
+    now = time.monotonic()
+    result.status, result.usage, result.completion = 200, reply.usage(), now - due
+    first, last = reply.first_token_at or now, reply.last_token_at or now
+    result.first_token = first - due
+    if result.usage and result.usage.output_tokens > 1 and last > first:
+        result.inter_token = (last - first) / (result.usage.output_tokens - 1)
+    return result
