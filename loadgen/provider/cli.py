@@ -11,7 +11,6 @@ from typer import Option
 
 from gateway.errors import BadInput
 from loadgen.provider.limiter import Shape
-from loadgen.provider.server import Provider
 from loadgen.provider.settings import Counting, Dialect, Settings
 
 _DEFAULTS = Settings()
@@ -74,6 +73,8 @@ def serve(settings: Settings) -> None:
 
 
 async def _serve_until_signalled(settings: Settings) -> None:
+    from loadgen.provider.server import Provider  # `loadgen --help` need not wait for it.
+
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

@@ -16,8 +16,7 @@ from gateway.config import Kind, PolicyName
 from gateway.errors import BadInput
 from loadgen.provider.settings import Dialect
 from loadgen.replay.options import Client, Options
-from loadgen.replay.run import Replay, run_replay
-from loadgen.reports import emit
+from loadgen.reports import Report, emit
 from loadgen.reports.report import BASELINE
 from loadgen.traces import Trace, read_trace
 
@@ -92,10 +91,10 @@ def replay(
     )
     loaded = first_requests(read_trace(trace, block_size=block_size, session_spacing=session_spacing), limit)
     try:
-        outcome = uvloop.run(_until_terminated(loaded, options))
+        report = uvloop.run(_until_terminated(loaded, options))
     except asyncio.CancelledError:
         raise typer.Exit(INTERRUPTED) from None
-    emit(outcome.report, as_json=as_json, html=html)
+    emit(report, as_json=as_json, html=html)
 
 
 def first_requests(trace: Trace, limit: int | None) -> Trace:
@@ -104,11 +103,13 @@ def first_requests(trace: Trace, limit: int | None) -> Trace:
     return msgspec.structs.replace(trace, requests=trace.requests[:limit], complete=False)
 
 
-async def _until_terminated(trace: Trace, options: Options) -> Replay:
+async def _until_terminated(trace: Trace, options: Options) -> Report:
     """SIGTERM cancels the run as Ctrl-C does, so that no gateway is left behind."""
+    from loadgen.replay.run import run_replay  # `loadgen --help` need not wait for it.
+
     running = asyncio.create_task(run_replay(trace, options))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)
-    return await running
+    return (await running).report
 
 
 def _flag(name: str) -> str:
