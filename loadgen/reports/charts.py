@@ -77,7 +77,8 @@ class _Axis:
             magnitude = 10.0 ** math.floor(math.log10((high - low) / 5))
             step = next(m * magnitude for m in (1, 2, 5, 10, 20) if m * magnitude * 5 >= high - low)
             ticks = [n * step for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
-            self._low, self._high = (ticks[0], ticks[-1]) if padded else (low, high)
+            self._low = ticks[0] if padded and -low > step / 2 else low
+            self._high = ticks[-1] if padded else high
         self._ticks = [tick for tick in ticks if min(start, end) <= self(tick) <= max(start, end)]
 
     def __call__(self, value: float) -> float:

@@ -17,6 +17,14 @@ _LATENCIES = {
     "completion_latency": "Time to the whole reply",
     "inter_token_latency": "Time between tokens",
 }
+_MEANINGS = {
+    "cost (uncached tokens)": "the input bill, warms included",
+    "quota violations": "refused by the upstream for rate",
+    "cold tokens": "input not read from the cache",
+    "useful warm hits": "requests that read what only a warm kept",
+    "captured value": "what those reads saved, before paying for warms",
+    "wasted writes": "warms that no request profited from",
+}
 
 
 class _Bar(Struct):
@@ -74,6 +82,7 @@ def _render(title: str, subtitle: str, evidence: str, sections: list[_Section], 
         evidence=evidence,
         sections=sections,
         frame=charts,
+        meanings=_MEANINGS,
     )
 
 

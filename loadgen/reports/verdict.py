@@ -28,7 +28,7 @@ def verdict(report: Report) -> str:
     what = "the tokens that real requests had to prefill" if on_engine else "the input bill"
     if gain >= SMALLEST_GAIN:
         saves = "saved" if report.evidence == "real" else "would save"
-        return f"Warming with {best} {saves} {gain:.1%} of {what}."
+        return f"Warming {saves} {gain:.1%} of {what}, with {best}."
     effect = f"adds {-gain:.1%} to" if gain <= -0.0005 else "takes under 0.5% off"
     return f"At best, {best} {effect} {what}: warming does not pay here."
 
@@ -53,10 +53,14 @@ def _deployable(report: Report) -> list[tuple[Arm, Arm]]:
     return [(arm, baseline) for arm in arms if (baseline := baseline_of(arm, report))]
 
 
+def _phrase(arm: Arm) -> str:
+    return f"the {arm.policy} policy" + (f" on {arm.label}" if arm.label else "")
+
+
 def _changes(report: Report, figure: str) -> dict[str, float]:
     # A failed request is not billed, so it would pass for a saving.
     pairs = [(arm, baseline) for arm, baseline in _deployable(report) if arm.failures == baseline.failures]
-    changes = {arm.name: change(getattr(arm, figure), getattr(baseline, figure)) for arm, baseline in pairs}
+    changes = {_phrase(arm): change(getattr(arm, figure), getattr(other, figure)) for arm, other in pairs}
     return {name: value for name, value in changes.items() if value is not None}
 
 

@@ -66,8 +66,9 @@ class Files:
             stream: IO[bytes] = stack.enter_context(path.open("rb"))
             if not stream.seekable():
                 stream = self._copy(stream, stack.enter_context(tempfile.TemporaryFile()))
-            self._store(stream.seek(0, io.SEEK_END))
-            stream = self._inflate(stream)
+            size = stream.seek(0, io.SEEK_END)
+            self._store(size)
+            stream = self._inflate(stream, size)
             start = _peek(stream, 262)
             if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
                 yield from self._zip(path, stream)
@@ -114,14 +115,14 @@ class Files:
             self.skipped.append(name)
         return wanted
 
-    def _inflate(self, stream: IO[bytes]) -> IO[bytes]:
+    def _inflate(self, stream: IO[bytes], stored_size: int = 0) -> IO[bytes]:
         """Measures compressed data first, which refuses a bomb far sooner than parsing it would."""
         start = _peek(stream, 6)
         for magic, decompress in _DECOMPRESSORS.items():
             if start.startswith(magic):
                 inflated: IO[bytes] = decompress(stream)
                 while chunk := inflated.read(limits.MIB // 16):
-                    self._spend(len(chunk))
+                    self._spend(len(chunk), unread=max(0, stored_size - stream.tell()))
                 inflated.seek(0)
                 return inflated
         return stream
@@ -136,9 +137,9 @@ class Files:
         if self._stored > limits.MAX_TRACE_BYTES:
             raise BadInput(f"{self._path}: larger than {limits.MAX_TRACE_BYTES >> 30} GiB")
 
-    def _spend(self, size: int) -> None:
+    def _spend(self, size: int, unread: int = 0) -> None:
         self._inflated += size
-        allowed = max(limits.ALWAYS_INFLATED_BYTES, self._stored * limits.MAX_INFLATION)
+        allowed = max(limits.ALWAYS_INFLATED_BYTES, (self._stored - unread) * limits.MAX_INFLATION)
         if self._inflated > min(allowed, limits.MAX_TRACE_BYTES):
             raise BadInput(
                 f"{self._path}: inflates to more than {limits.MAX_INFLATION} times its size or "

@@ -70,7 +70,7 @@ def test_every_public_key(as_json):
     assert {key: arm[key] for key in expected} == expected
     assert arm["time_to_first_token"]["p50"] == pytest.approx(0.2)
     assert "series" not in arm
-    assert document["verdict"] == "Warming with learned would save 40.0% of the input bill."
+    assert document["verdict"] == "Warming would save 40.0% of the input bill, with the learned policy."
 
 
 def test_missing_cache_counts_and_prices_are_not_zero():
@@ -103,11 +103,14 @@ def costing(**costs):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"arms": costing(fixed=1090, learned=906, oracle=500)}, "learned would save 9.4% of the input bill"),
-        ({"arms": costing(learned=906), "evidence": "real"}, "learned saved 9.4%"),
+        (
+            {"arms": costing(fixed=1090, learned=906, oracle=500)},
+            "would save 9.4% of the input bill, with the learned",
+        ),
+        ({"arms": costing(learned=906), "evidence": "real"}, "Warming saved 9.4%"),
         (
             {"arms": costing(fixed=1090, oracle=500)},
-            "fixed adds 9.0% to the input bill: warming does not pay here",
+            "fixed policy adds 9.0% to the input bill: warming does not pay here",
         ),
         ({"arms": costing(learned=999)}, "warming does not pay here"),
         ({"arms": costing(oracle=500)}, "No verdict: no policy"),
