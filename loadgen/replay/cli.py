@@ -25,7 +25,9 @@ INTERRUPTED = 130
 
 def replay(
     trace: Annotated[Path, Argument(help="A trace in any format that `simulate` reads.", show_default=False)],
-    policy: Annotated[str | None, Option(help="Policies to compare with demand-only, with commas.")] = None,
+    policy: Annotated[
+        list[str] | None, Option(help="Policies to compare with demand-only, with commas.")
+    ] = None,
     upstream: Annotated[
         list[str] | None, Option(help="A provider or engine. Repeat it for replicas.")
     ] = None,
@@ -66,7 +68,7 @@ def replay(
     elif upstream:
         _refuse_with("--upstream", dialect=dialect)
     _check_folders(html, record)
-    policies = _policies(policy) if policy is not None else Options.policies
+    policies = _policies(",".join(policy)) if policy else Options.policies
     needs_messages = dialect == "anthropic" or ("long-ttl" in policies and not upstream)
     options = Options(
         policies=policies,
@@ -153,7 +155,7 @@ def _check_folders(*paths: Path | None) -> None:
 
 def _policies(listed: str) -> list[str]:
     names = [name.strip() for name in listed.split(",") if name.strip()]
-    for name in names:
+    for name in names or [""]:
         if name == "oracle":
             raise BadInput("--policy: oracle knows the future, so only `loadgen simulate` can run it")
         if name not in get_args(PolicyName):
