@@ -4,6 +4,7 @@
 #
 #   bench/engines/setup.sh llamacpp    1.5 GB; needs micromamba
 #   bench/engines/setup.sh all         5.5 GB; adds vLLM, LMCache, Mooncake, NIXL and SGLang
+#   bench/engines/setup.sh smg         the router that warmgate is compared with
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 tools=$PWD/.tools
@@ -69,9 +70,15 @@ install_sglang() {
   : >"$(packages_of "$venv")/torchvision/_meta_registrations.py"
 }
 
+install_smg() {
+  python3 -m venv "$tools/smg"
+  "$tools/smg/bin/pip" install -q smg==1.13.0
+}
+
 case "${1:-}" in
   llamacpp) steps=(model llamacpp) ;;
   all) steps=(model llamacpp vllm sglang) ;;
-  *) fail "usage: $0 llamacpp|all" ;;
+  smg) steps=(smg) ;;
+  *) fail "usage: $0 llamacpp|all|smg" ;;
 esac
 for step in "${steps[@]}"; do once "$step"; done

@@ -12,11 +12,10 @@ from policies.fleet.replica import Replica
 from policies.fleet.settings import PoolSettings
 from policies.fleet.stack import Run, Span
 
-PREFILL_WEIGHT = 3
+PREFILL_WEIGHT = 6
 """A token prefilled again costs this request its time, delays those behind it and evicts another."""
 MOVING_TOKENS = 1_024
 """What a conversation's own replica may be worse by, so that short histories stay put too."""
-FOREIGN_REQUEST_TOKENS = 128
 EVICTED_CREDIT = 0.1
 """The chance that what the model takes for evicted is still there."""
 _RECENT_CONVERSATIONS = 64
@@ -100,13 +99,16 @@ class Pool:
         choices = self._choices(now, avoid)
         routing = self.settings.routing
         if request is not None and routing == "cache-aware" and len(choices) > 1:
-            replica, spans = self._soonest(request, choices, home)
+            replica, spans = self._soonest(request, choices, home, now)
         else:
             self._turn += 1
             first = self._turn % len(choices)
             replica = choices[first]
-            if routing != "round-robin":
-                replica = min(choices[first:] + choices[:first], key=lambda r: (_backlog(r), r.in_flight))
+            in_turn = choices[first:] + choices[:first]
+            if routing == "least-loaded":
+                replica = min(in_turn, key=lambda r: (r.queued_tokens, r.in_flight + r.foreign_requests))
+            elif routing == "cache-aware":
+                replica = min(in_turn, key=lambda r: r.backlog(now))
             spans = replica.cache.stack.match(request.chain, request.tokens) if request else []
         return self._admit(replica, request, spans, tokens, now)
 
@@ -114,7 +116,7 @@ class Pool:
         if ticket.prefilled is None:
             ticket.prefilled = now
             ticket.run.ready = True
-            ticket.replica.queued_tokens -= ticket.work
+            ticket.replica.queue(-ticket.work, now)
 
     def finish(self, ticket: Ticket, usage: Usage | None, failed: bool, now: float) -> None:
         replica = ticket.replica
@@ -165,7 +167,7 @@ class Pool:
         return [replica for replica in replicas if replica.in_flight < self._cap] or replicas
 
     def _soonest(
-        self, request: Request, choices: list[Replica], home: str | None
+        self, request: Request, choices: list[Replica], home: str | None, now: float
     ) -> tuple[Replica, list[Span]]:
         matches = [replica.cache.stack.match(request.chain, request.tokens) for replica in choices]
         known = [spans[-1].links if spans else 0 for spans in matches]
@@ -181,9 +183,9 @@ class Pool:
                 saved[own] = max(saved[own], request.tokens[history - 1])
             saved[own] += MOVING_TOKENS / PREFILL_WEIGHT
 
-        def cost(index: int) -> tuple[float, int, int]:
+        def cost(index: int) -> tuple[float, int]:
             replica = choices[index]
-            return _backlog(replica) - PREFILL_WEIGHT * saved[index], replica.in_flight, replica.conversations
+            return replica.backlog(now) - PREFILL_WEIGHT * saved[index], replica.conversations
 
         best = min(range(len(choices)), key=cost)
         choices[best].conversations += best != own
@@ -243,7 +245,7 @@ class Pool:
             run = self._remember(cache, request, tokens)
         ticket = Ticket(replica, spans, held, run, max(0, tokens - int(saved)), now)
         replica.in_flight += 1
-        replica.queued_tokens += ticket.work
+        replica.queue(ticket.work, now)
         replica.note_work()
         replica.reconsider_refills()
         return ticket
@@ -256,7 +258,3 @@ class Pool:
         if self.settings.shared_tier_tokens:
             self.shared_tier.stack.use(request.chain, request.tokens, tokens, self.scale)
         return cache.stack.use(request.chain, request.tokens, tokens, self.scale)
-
-
-def _backlog(replica: Replica) -> int:
-    return replica.queued_tokens + replica.foreign_requests * FOREIGN_REQUEST_TOKENS

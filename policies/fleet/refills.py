@@ -16,7 +16,9 @@ CANDIDATES = 32
 """How many of the hottest prefixes are worth asking for."""
 _TRIES_A_QUIET_SPELL = 2
 """The second is for a cache that proved smaller than it seemed. No more, so that refills cannot loop."""
-_UNTIMED_STEP_TOKENS = 4_096
+_MOST_DOUBLINGS = 4
+_UNTIMED_RATE = 256.0
+"""Tokens a second until a prefill has been timed. It is low, and the first step corrects it."""
 _MIN_STEP_TOKENS = 128
 _LONGEST_PAUSE_SECONDS = 300.0
 _REST_SECONDS, _QUIET_REST_SECONDS = 2.0, 10.0
@@ -70,12 +72,13 @@ class Refiller:
         key = replica.url, refill.prefix
         failures, _ = self._failed.pop(key, (0, now))
         if usage is None:
-            self.cancel(refill)
+            self._abandon(refill)
             self._failed[key] = failures + 1, now + min(2.0 ** min(failures, 10), _LONGEST_PAUSE_SECONDS)
             if len(self._failed) > CANDIDATES * len(self._pool.replicas):
                 del self._failed[next(iter(self._failed))]
             return
         replica.refilling = False
+        replica.refills_cancelled = max(0, replica.refills_cancelled - 1)
         replica.unfinished_refill = None if refill.last_step else refill.prefix
         self._pool.first_byte(refill.ticket, now)
         if usage.input_tokens > 0:
@@ -86,6 +89,12 @@ class Refiller:
             replica.refills_tried[refill.prefix] = replica.refills_tried.get(refill.prefix, 0) + 1
 
     def cancel(self, refill: Refill) -> None:
+        refill.ticket.replica.refills_cancelled = min(
+            refill.ticket.replica.refills_cancelled + 1, _MOST_DOUBLINGS
+        )
+        self._abandon(refill)
+
+    def _abandon(self, refill: Refill) -> None:
         refill.ticket.replica.refilling = False
         self._pool.retract(refill.ticket)
 
@@ -139,9 +148,7 @@ class Refiller:
         return here < warm.tokens[-1] and any(known(other) > here for other in others)
 
     def _step_tokens(self, replica: Replica) -> int:
-        if replica.prefill_rate is None:
-            return _UNTIMED_STEP_TOKENS
-        tokens = int(replica.prefill_rate * self._pool.settings.refill_step_seconds)
+        tokens = int((replica.prefill_rate or _UNTIMED_RATE) * self._pool.settings.refill_step_seconds)
         return max(tokens, _MIN_STEP_TOKENS, replica.cache.block_tokens)
 
 

@@ -9,6 +9,8 @@ from policies.fleet.settings import PoolSettings
 
 FAILURES_TO_EJECT = 3
 PROBES_TO_EJECT = 2
+REQUEST_TOKENS = 128
+"""The prefill work that a request in flight is worth, since its decoding slows every batch."""
 _FIRST_EJECTION_SECONDS = 2.0
 _LONGEST_EJECTION_SECONDS = 60.0
 _TIMED_PREFILL_TOKENS = 64
@@ -46,9 +48,12 @@ class Replica:
         self.refilling = False
         self.refills_tried: dict[int, int] = {}
         """By last link, since the last real request or restart."""
+        self.refills_cancelled = 0
+        """Lately. Each doubles the quiet that the next refill waits for."""
         self.unfinished_refill: int | None = None
         self.nothing_to_refill_at = -math.inf
         self._told = Telemetry()
+        self._queue_moved = 0.0
         self._busiest = 0
         self._failures = 0
         self._failed_probes = 0
@@ -66,9 +71,22 @@ class Replica:
     def idle(self, now: float) -> bool:
         return (
             not (self.in_flight or self.foreign_requests or self._failed_probes)
-            and now - self.idle_since >= self._settings.refill_idle_seconds
+            and now - self.idle_since >= self._settings.refill_idle_seconds * 2**self.refills_cancelled
             and self.healthy(now)
         )
+
+    def queue(self, tokens: int, now: float) -> None:
+        """Adds prefill work, or takes away what is done."""
+        if tokens < 0 or not self.queued_tokens:
+            self._queue_moved = now
+        self.queued_tokens += tokens
+
+    def backlog(self, now: float) -> float:
+        """The tokens of work that a new request would wait for."""
+        done = (self.prefill_rate or 0) * (now - self._queue_moved)
+        # Work that is overdue never counts as all done, or a stalled replica would draw traffic.
+        left = max(self.queued_tokens - done, self.queued_tokens / 4)
+        return left + (self.in_flight + self.foreign_requests) * REQUEST_TOKENS
 
     def note_work(self) -> None:
         self._busiest = max(self._busiest, self.in_flight + self.refilling)
