@@ -11,6 +11,7 @@ import msgspec
 import typer
 
 from gateway.errors import BadInput
+from loadgen.flags import check_ranges
 
 DEFAULT_SECONDS = 3600
 _SPELLINGS = {
@@ -53,7 +54,7 @@ def generate(
     name = _SPELLINGS.get(name, name)
     if name not in SCENARIOS:
         raise BadInput(f"unknown scenario {' '.join(scenario)!r}: choose from {', '.join(SCENARIOS)}")
-    for flag, value, least, most in (
+    check_ranges(
         ("--duration", duration, 1, MAX_SECONDS),
         ("--requests", requests, 1, MAX_REQUESTS),
         ("--size", size, 0.01, 1000),
@@ -62,9 +63,7 @@ def generate(
         ("--burst", burst, 0, 1000),
         ("--gap", gap, 0.001, 3600),
         ("--quiet", quiet, 0, 86_400),
-    ):
-        if value is not None and not least <= value <= most:
-            raise BadInput(f"{flag}: {value} is outside {least:,} to {most:,}")
+    )
     shape = Shape(size, hot, prefix_tokens, burst, gap, quiet)
     if name != "churn" and shape != Shape(size):
         raise BadInput("--hot, --prefix-tokens, --burst, --gap and --quiet apply only to churn")

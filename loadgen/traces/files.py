@@ -80,7 +80,10 @@ class Files:
     def _zip(self, path: Path, stream: IO[bytes]) -> Iterator[File]:
         with zipfile.ZipFile(stream) as archive:
             self._check_count(len(archive.infolist()))
-            members = [m for m in archive.infolist() if not m.is_dir() and self._wanted(m.filename, True)]
+            # `is_dir` fails on an empty name.
+            members = [
+                m for m in archive.infolist() if m.filename[-1:] != "/" and self._wanted(m.filename, True)
+            ]
             self._spend(sum(member.file_size for member in members))
             for member in members:
                 if member.flag_bits & 1:

@@ -5,6 +5,7 @@ import random
 from msgspec.structs import replace
 
 from gateway.errors import BadInput
+from loadgen.flags import check_ranges
 from loadgen.traces.blocks import link
 from loadgen.traces.limits import MAX_ONE_OFF_BLOCKS, MAX_ONE_OFFS
 from loadgen.traces.request import Trace, TraceRequest
@@ -12,8 +13,7 @@ from loadgen.traces.request import Trace, TraceRequest
 
 def with_one_offs(trace: Trace, count: int, seed: int = 0) -> Trace:
     """Each is a random request of the trace with fresh hashes, at another random request's time."""
-    if not 0 <= count <= MAX_ONE_OFFS:
-        raise BadInput(f"--one-offs: {count} is outside 0 to {MAX_ONE_OFFS:,}")
+    check_ranges(("--one-offs", count, 0, MAX_ONE_OFFS))
     if not count:
         return trace
     chance = random.Random(seed)

@@ -1,5 +1,6 @@
 """Detects each file's format, runs its reader, and puts the requests on one clock."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -9,6 +10,7 @@ from typing import IO
 import msgspec
 
 from gateway.errors import BadInput
+from loadgen.flags import check_ranges
 from loadgen.traces import azure, limits
 from loadgen.traces.blocks import unshared
 from loadgen.traces.bodies import BodyReader
@@ -39,10 +41,10 @@ class _File(msgspec.Struct):
 
 def read_trace(path: Path | str, *, block_size: int | None = None, session_spacing: float = 60) -> Trace:
     """Reads a file, folder or archive. Agent sessions start `session_spacing` seconds apart."""
-    if block_size is not None and not 1 <= block_size <= limits.MAX_TOKENS:
-        raise BadInput(f"--block-size: {block_size} is outside 1 to {limits.MAX_TOKENS:,}")
-    if not 0 <= session_spacing <= limits.MAX_SECONDS:
-        raise BadInput(f"--session-spacing: {session_spacing:g} is outside 0 to {limits.MAX_SECONDS:,}")
+    check_ranges(
+        ("--block-size", block_size, 1, limits.MAX_TOKENS),
+        ("--session-spacing", session_spacing, 0, limits.MAX_SECONDS),
+    )
     path = Path(path)
     source = Files(path)
     reading = _Reading(block_size)
@@ -55,9 +57,8 @@ def read_trace(path: Path | str, *, block_size: int | None = None, session_spaci
     elif len(files) > 1:
         other = next(file for file in files if not isinstance(file.reader, SessionReader))
         raise BadInput(f"{other.name}:1: only agent sessions can be read from several files; name one file")
-    trace = Trace(
-        path.name or str(path), reader.format, _in_order(path, files), complete, reader.warms, reader.notes
-    )
+    name = os.fsencode(path.name or path).decode(errors="replace")
+    trace = Trace(name, reader.format, _in_order(path, files), complete, reader.warms, reader.notes)
     _start_at_zero(trace)
     if source.skipped:
         names = ", ".join(map(ascii, source.skipped[:3])) + (", ..." if len(source.skipped) > 3 else "")

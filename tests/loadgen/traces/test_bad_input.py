@@ -140,6 +140,13 @@ def test_a_missing_file(tmp_path):
         read_trace(tmp_path / "absent")
 
 
+def test_a_zip_member_with_no_name(tmp_path):
+    with zipfile.ZipFile(tmp_path / "odd.zip", "w") as archive:
+        archive.writestr(zipfile.ZipInfo(""), GOOD)
+    with pytest.raises(BadInput, match="holds no"):
+        read_trace(tmp_path / "odd.zip")
+
+
 def test_a_pipe():
     reader, writer = os.pipe()
     os.write(writer, gzip.compress(GOOD.encode()))
