@@ -30,7 +30,7 @@ def verdict(report: Report) -> str:
         saves = "saved" if report.evidence == "real" else "would save"
         return f"Warming {saves} {gain:.1%} of {what}, with {best}."
     effect = f"adds {-gain:.1%} to" if gain <= -0.0005 else "takes under 0.5% off"
-    return f"At best, {best} {effect} {what}: warming does not pay here."
+    return f"Verdict: warming does not pay here. At best, {best} {effect} {what}."
 
 
 def _doubt(report: Report) -> str | None:

@@ -110,7 +110,7 @@ def costing(**costs):
         ({"arms": costing(learned=906), "evidence": "real"}, "Warming saved 9.4%"),
         (
             {"arms": costing(fixed=1090, oracle=500)},
-            "fixed policy adds 9.0% to the input bill: warming does not pay here",
+            "does not pay here. At best, the fixed policy adds 9.0%",
         ),
         ({"arms": costing(learned=999)}, "warming does not pay here"),
         ({"arms": costing(oracle=500)}, "No verdict: no policy"),
