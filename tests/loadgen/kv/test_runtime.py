@@ -1,0 +1,150 @@
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.loadgen.kv.tiny import MODEL, arm, engine, store, text, torch
+
+# isort: split
+import transformers
+
+from loadgen.kv.arms import ARMS
+from loadgen.kv.cache import EMPTY, Cache
+from loadgen.kv.engine import Request
+from loadgen.kv.manifest import DEFAULT_MODEL
+from loadgen.kv.model import Model, load_model, tiny_llama
+from loadgen.kv.pages import PoolFull
+
+
+def generated(source, prompt, count):
+    source.generation_config.eos_token_id = None
+    tokens = torch.tensor([prompt])
+    output = source.generate(
+        tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, do_sample=False
+    )
+    return output[0, len(prompt) :].tolist()
+
+
+def assert_matches_transformers(source, model, prompts):
+    """Batched, chunked, with a reused prefix, in a pool so small that a request is recomputed."""
+    served = engine(arm("on-demand"), store(160, model=model), prefill_chunk=32)
+    jobs = served.serve([Request(prompt, 40, 40) for prompt in prompts])
+    assert served.counts["reused_tokens"] and served.counts["recomputed_tokens"]
+    assert [job.output for job in jobs] == [generated(source, prompt, 40) for prompt in prompts]
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen2", "Qwen3"])
+def test_greedy_tokens_equal_those_of_transformers(family):
+    shape = tiny_llama().config.to_dict()
+    keys = ("vocab_size", "hidden_size", "intermediate_size", "head_dim", "initializer_range")
+    shape = {key: value for key, value in shape.items() if key in keys or key.startswith("num_")}
+    source = transformers.AutoModelForCausalLM.from_config(getattr(transformers, f"{family}Config")(**shape))
+    for name, parameter in source.requires_grad_(False).named_parameters():
+        if "bias" in name or "norm" in name:
+            parameter.add_(torch.randn_like(parameter) / 4)
+    prompts = [text(40) + text(37, 1), text(40) + text(30, 2), text(1, 3)]
+    assert_matches_transformers(source.eval(), Model(source, list), prompts)
+
+
+@pytest.mark.skipif(not os.environ.get("KV_REAL_MODEL"), reason="set KV_REAL_MODEL=1 to download the model")
+def test_greedy_tokens_equal_those_of_transformers_on_the_real_model():
+    model = load_model(DEFAULT_MODEL)
+    source = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype="float32")
+    story = model.encode(" ".join(f"On day {day} the ship sailed further north." for day in range(12)))
+    assert_matches_transformers(source, model, [story[:77], story[:70], model.encode("The")])
+
+
+def assert_pages_are_accounted_for(pool, caches):
+    held = np.concatenate([np.zeros(0, dtype=int), *(cache.pages() for cache in caches)])
+    assert all(len(set(cache.pages())) == len(cache.pages()) for cache in caches)
+    assert np.array_equal(np.bincount(held, minlength=pool.size), pool.holders)
+    assert pool.in_use == len(set(held)) <= pool.peak <= pool.size
+    assert sorted(pool._free) == np.flatnonzero((pool.holders == 0) & ~pool.cached).tolist()
+
+
+operations = st.tuples(
+    st.sampled_from(["append", "append", "keep", "fork", "write", "release", "publish"]),
+    st.integers(0, 2),
+    st.integers(1, 9),
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=120)
+@given(st.lists(operations, min_size=10, max_size=30))
+def test_no_page_is_leaked_shared_by_mistake_or_taken_beyond_the_cap(steps):
+    """Every token written carries a stamp, and every cache must go on reading its own."""
+    pool = store(32, block_size=4)
+    caches, stamps = [Cache(pool) for _ in range(3)], [{}, {}, {}]
+    for stamp, (operation, index, size) in enumerate(steps, 1):
+        cache, other = caches[index], (index + 1) % 3
+        try:
+            if operation == "append":
+                pool.key_slots[pool.index(cache.append(size))] = stamp
+                stamps[index] |= dict.fromkeys(range(cache.seen - size, cache.seen), stamp)
+            elif operation == "keep":
+                kept = np.random.default_rng(size).random(cache.held_positions.shape) < 0.6
+                expected = np.where(kept, cache.held_positions, EMPTY)
+                cache.keep(kept)
+                assert np.array_equal(np.sort(expected)[..., : cache.length], np.sort(cache.held_positions))
+            elif operation == "release":
+                cache.release()
+                caches[index], stamps[index] = Cache(pool), {}
+            elif cache.evicted or not cache.seen:
+                continue
+            elif operation == "write":
+                ones = torch.ones(MODEL.layers, MODEL.kv_heads, 1, MODEL.width)
+                cache.write(np.array([size % cache.seen]), stamp * ones, ones)
+                stamps[index][size % cache.seen] = stamp
+            elif operation == "fork":
+                caches[other].release()
+                caches[other], stamps[other] = cache.fork(), dict(stamps[index])
+            elif cache.seen >= 4 and not pool.pool.cached[cache.blocks(1)[0]].any():
+                pool.pool.cache_prefix([bytes([stamp])], cache.blocks(1))
+        except PoolFull:
+            pass
+        assert_pages_are_accounted_for(pool.pool, caches)
+        for cache, written in zip(caches, stamps, strict=True):
+            held = cache.held_positions != EMPTY
+            found = cache.read(np.arange(cache.length))[0][..., 0].numpy()[held]
+            assert found.tolist() == [written[position] for position in cache.held_positions[held]]
+
+
+requests = st.builds(
+    lambda prefix, length, output, spare: Request(text(length, prefix), output, output + spare),
+    st.integers(0, 1),
+    st.integers(1, 130),
+    st.integers(1, 70),
+    st.integers(0, 20),
+)
+
+
+@pytest.mark.parametrize("name", ARMS)
+@settings(derandomize=True, deadline=None, max_examples=4)
+@given(st.lists(requests, min_size=3, max_size=5), st.sampled_from([160, 96, 256]))
+def test_every_request_ends_and_gives_its_pages_back(name, arrivals, pool_tokens):
+    served = engine(arm(name), store(pool_tokens), prefill_chunk=48)
+    for request in arrivals:
+        served.submit(request)
+    while served.busy:
+        served.step()
+        assert_pages_are_accounted_for(served.store.pool, [running.cache for running in served.running])
+    assert served.store.pool.in_use == 0
+    for job in served.jobs:
+        if len(job.request.prompt) + job.request.max_tokens + 64 <= pool_tokens:
+            assert job.outcome == "completed"
+        assert job.outcome in ("completed", "out of memory", "refused: larger than the pool")
+
+
+@pytest.mark.parametrize("name", ["inertia-lazy", "growpage", "snapkv"])
+def test_evicting_from_a_shared_prefix_harms_no_other_request(name):
+    arrivals = [Request(text(96) + text(20, seed), 90, 90) for seed in (1, 2, 3)]
+    sharing, apart = (engine(arm(name), prefix_reuse=reuse) for reuse in (True, False))
+    assert [job.output for job in sharing.serve(arrivals)] == [job.output for job in apart.serve(arrivals)]
+    assert sharing.counts["reused_tokens"] and sharing.evicted and not apart.counts["reused_tokens"]
+
+
+def test_a_request_that_outgrows_the_pool_is_counted_and_the_next_is_served():
+    jobs = engine(arm("on-demand"), store(32)).serve([Request(text(20), 30, 30), Request(text(5), 4, 4)])
+    assert [job.outcome for job in jobs] == ["out of memory", "completed"]
