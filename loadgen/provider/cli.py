@@ -1,7 +1,6 @@
 """`loadgen provider`."""
 
 import asyncio
-import math
 import signal
 import sys
 from typing import Annotated
@@ -10,6 +9,7 @@ import uvloop
 from typer import Option
 
 from gateway.errors import BadInput
+from loadgen.flags import check_ranges
 from loadgen.provider.limiter import Shape
 from loadgen.provider.settings import Counting, Dialect, Settings
 
@@ -30,16 +30,20 @@ def provider(
     limiter: Annotated[Shape | None, Option(help="Sliding window or token bucket.")] = None,
     counting: Annotated[Counting | None, Option(help="What --tpm counts.")] = None,
     limit_headers: Annotated[bool, Option(help="Send rate-limit headers.")] = True,
-    latency: Annotated[float, Option(min=0, help="Seconds added to every first token.")] = _DEFAULTS.latency,
+    latency: Annotated[float, Option(help="Seconds added to every first token.")] = _DEFAULTS.latency,
     prefill_rate: Annotated[float, Option(help="Uncached tokens a second.")] = _DEFAULTS.prefill_rate,
-    token_interval: Annotated[float, Option(min=0, help="Seconds between output tokens.")] = 0.0,
+    token_interval: Annotated[float, Option(help="Seconds between output tokens.")] = 0.0,
     output_tokens: Annotated[int, Option(min=0, help="Length of an answer.")] = _DEFAULTS.output_tokens,
     speed: Annotated[float, Option(help="Divide every time, the TTL and the limits' minute by this.")] = 1.0,
 ) -> None:
     """Serve a simulated provider or engine, with a prefix cache and rate limits of its own."""
-    for flag, value in (("--cache-ttl", cache_ttl), ("--prefill-rate", prefill_rate), ("--speed", speed)):
-        if value is not None and not 0 < value < math.inf:
-            raise BadInput(f"{flag}: must be a number above 0")
+    check_ranges(
+        ("--cache-ttl", cache_ttl, 0.001, 1e7),
+        ("--latency", latency, 0, 1e6),
+        ("--prefill-rate", prefill_rate, 0.001, 1e15),
+        ("--token-interval", token_interval, 0, 1e6),
+        ("--speed", speed, 0.001, 100_000),
+    )
     serve(
         Settings(
             host=host,

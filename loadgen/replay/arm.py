@@ -22,7 +22,7 @@ from loadgen.replay.options import Hooks, Options
 from loadgen.replay.processes import Server, fetch, run_gateway, run_provider
 from loadgen.replay.resources import Meter
 from loadgen.replay.sending import Result, send_trace
-from loadgen.replay.status import Status, read_status
+from loadgen.replay.status import Status, Totals, read_status
 from loadgen.reports import Arm, Resources, Tally
 from loadgen.reports.report import BASELINE
 from loadgen.traces import Trace
@@ -94,22 +94,15 @@ class Runner:
         bill.tally_requests(tally, results, bill.prices_by_model([], terms), options.scale)
         arm = tally.arm(wall_seconds=seconds)
         arm.label, arm.engine = options.label, engine.resources()
-        if before and after:
-            for name in (
-                "warms",
-                "warm_tokens",
-                "useful_warm_hits",
-                "captured_value",
-                "wasted_writes",
-                "quota_violations",
-            ):
-                setattr(arm, name, max(0, getattr(after, name) - getattr(before, name)))
-            arm.planning_latency = after.planning_latency
-            if arm.cost is not None:
-                arm.cost += after.warm_cost - before.warm_cost
+        totals = after.totals.since(before.totals) if before and after else None
+        if totals:
+            arm.warms, arm.warm_tokens = totals.warms, totals.warm_tokens
+            arm.quota_violations = totals.quota_violations
+            arm.cost = None if arm.cost is None else arm.cost + totals.warm_cost
         else:
-            arm.warms = arm.warm_tokens = arm.useful_warm_hits = arm.captured_value = None
+            arm.warms = arm.warm_tokens = None
             arm.quota_violations = sum(result.status == 429 for result in results)
+        _credit_warms(arm, totals)
         return ArmRun(arm, results, terms.ttl)
 
     async def _send(self, name: str, url: str, key: str | None) -> tuple[list[Result], float]:
@@ -163,16 +156,8 @@ class Runner:
         arm = tally.arm(wall_seconds=seconds)
         arm.label = options.label
         if not provider:
-            arm.quota_violations = status.quota_violations if status else None
-        if status and arm.read_tokens is not None:
-            arm.useful_warm_hits, arm.captured_value = (
-                status.useful_warm_hits,
-                round(status.captured_value, 3),
-            )
-            arm.wasted_writes = max(0, status.wasted_writes - (status.warms - (arm.warms or 0)))
-        else:
-            arm.useful_warm_hits = arm.captured_value = None
-        arm.planning_latency = status.planning_latency if status else None
+            arm.quota_violations = status.totals.quota_violations if status else None
+        _credit_warms(arm, status.totals if status else None)
         return ArmRun(arm, results, prices[results[0].model].terms.ttl)
 
     def _terms(self) -> CacheTerms:
@@ -197,6 +182,14 @@ def _sender(options: Options, url: str, key: str | None) -> Sender:
     from loadgen.replay.sdk import SdkSender  # It takes longer to import than all the rest.
 
     return SdkSender(url, key)
+
+
+def _credit_warms(arm: Arm, totals: Totals | None) -> None:
+    arm.useful_warm_hits = arm.captured_value = None
+    arm.planning_latency = totals.planning_seconds if totals else None
+    if totals and arm.warms is not None and arm.read_tokens is not None:
+        arm.useful_warm_hits, arm.captured_value = totals.useful_warm_hits, round(totals.captured_value, 3)
+        arm.wasted_writes = max(0, arm.warms - totals.useful_warms)
 
 
 def _without_files(meter: Meter, *files: Path) -> Resources | None:

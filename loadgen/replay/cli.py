@@ -1,7 +1,6 @@
 """`loadgen replay`."""
 
 import asyncio
-import math
 import signal
 from pathlib import Path
 from typing import Annotated, get_args
@@ -14,6 +13,7 @@ from yarl import URL
 
 from gateway.config import Kind, PolicyName
 from gateway.errors import BadInput
+from loadgen.flags import check_ranges
 from loadgen.provider.settings import Dialect
 from loadgen.replay.options import Client, Options
 from loadgen.reports import Report, emit
@@ -55,11 +55,18 @@ def replay(
     yes: Annotated[bool, Option("--yes", help="Allow requests to leave this machine.")] = False,
 ) -> None:
     """Send a trace through a real gateway, once for each policy, and compare the results."""
-    _check_range(0.001, 100_000, speed=speed)
-    _check_range(0.0001, 100, scale=scale)
-    _check_range(0.001, 1e9, cache_ttl=cache_ttl, timeout=timeout)
-    _check_range(1, 10**12, rpm=rpm, tpm=tpm, limit=limit, max_output=max_output, block_size=block_size)
-    _check_range(0, 1e6, read_price=read_price, write_price=write_price, session_spacing=session_spacing)
+    check_ranges(
+        ("--speed", speed, 0.001, 100_000),
+        ("--scale", scale, 0.0001, 100),
+        ("--max-output", max_output, 1, 1e9),
+        ("--rpm", rpm, 1, 1e12),
+        ("--tpm", tpm, 1, 1e12),
+        ("--cache-ttl", cache_ttl, 0.1, 1e7),
+        ("--read-price", read_price, 0, 1000),
+        ("--write-price", write_price, 0, 1000),
+        ("--limit", limit, 1, 1e12),
+        ("--timeout", timeout, 0.001, 1e9),
+    )
     _check_urls("--target" if target else "--upstream", [target] if target else upstream or [])
     if target:
         _refuse_with(
@@ -114,20 +121,10 @@ async def _until_terminated(trace: Trace, options: Options) -> Report:
     return (await running).report
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _check_range(low: float, high: float, **values: float | None) -> None:
-    for name, value in values.items():
-        if value is not None and (math.isnan(value) or not low <= value <= high):
-            raise BadInput(f"{_flag(name)}: must be from {low:g} to {high:,.0f}, not {value}")
-
-
 def _refuse_with(flag: str, **values: object) -> None:
     for name, value in values.items():
         if value is not None:
-            raise BadInput(f"{_flag(name)}: cannot be used with {flag}")
+            raise BadInput(f"--{name}: cannot be used with {flag}")
 
 
 def _check_urls(flag: str, urls: list[str]) -> None:

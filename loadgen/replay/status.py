@@ -6,16 +6,26 @@ from loadgen.replay.processes import fetch
 from loadgen.reports import Latency
 
 
+class Totals(msgspec.Struct):
+    warms: int
+    warm_tokens: int
+    warm_cost: float
+    useful_warm_hits: int
+    useful_warms: int
+    captured_value: float
+    quota_violations: int
+    planning_seconds: Latency | None
+
+    def since(self, before: "Totals") -> "Totals":
+        counts = [name for name in self.__struct_fields__ if name != "planning_seconds"]
+        return msgspec.structs.replace(
+            self, **{name: getattr(self, name) - getattr(before, name) for name in counts}
+        )
+
+
 class Status(msgspec.Struct):
     policy: str
-    warms: int = 0
-    warm_tokens: int = 0
-    warm_cost: float = 0.0
-    useful_warm_hits: int = 0
-    captured_value: float = 0.0
-    wasted_writes: int = 0
-    quota_violations: int = 0
-    planning_latency: Latency | None = None
+    totals: Totals
 
 
 async def read_status(url: str) -> Status | None:

@@ -5,11 +5,12 @@ import json
 import sys
 from subprocess import PIPE
 
+LAUNCH = "from loadgen.cli import main; main()"
+
 
 async def loadgen(*arguments, **options):
-    launch = "from loadgen.cli import main; main()"
     process = await asyncio.create_subprocess_exec(
-        sys.executable, "-c", launch, *map(str, arguments), stdout=PIPE, stderr=PIPE, **options
+        sys.executable, "-c", LAUNCH, *map(str, arguments), stdout=PIPE, stderr=PIPE, **options
     )
     out, err = await process.communicate()
     return process.returncode, out.decode(), err.decode()
