@@ -65,6 +65,8 @@ class Upstream(Section, frozen=True):
     name: Name = "default"
     kind: Kind = "openai"
     api_key_env: str | None = None
+    account: Name | None = None
+    """Tells apart the budgets of two upstreams at one address."""
     models: tuple[str, ...] = ("*",)
     apis: tuple[ApiName, ...] | None = None
     rpm: Count | None = None
@@ -103,6 +105,10 @@ class Tenant(Section, frozen=True):
     content_class: str = "internal"
     api_key_envs: dict[str, str] = {}
     """The tenant's own credential for an upstream, by that upstream's name."""
+
+
+EVERYONE = Tenant("default")
+"""The one tenant of a gateway that has none configured."""
 
 
 class Redis(Section, frozen=True):

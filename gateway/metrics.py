@@ -15,9 +15,13 @@ _LATENCIES = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _TICKS = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.025, 0.1, 0.5, 2.5)
 
 
+def has_workers() -> bool:
+    return "PROMETHEUS_MULTIPROC_DIR" in os.environ
+
+
 def registry() -> CollectorRegistry:
     """All workers' metrics, whichever of them asks."""
-    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+    if not has_workers():
         return _REGISTRY
     merged = CollectorRegistry()
     MultiProcessCollector(merged)  # type: ignore[no-untyped-call]
@@ -90,6 +94,19 @@ REPLICA_CACHED = _gauge(
     "replica_cached_tokens", "Tokens thought to be cached", "livemax", "upstream", "replica"
 )
 REPLICA_RESTARTS = _gauge("replica_restarts", "Restarts noticed", "livemax", "upstream", "replica")
-REDIS_UP = _gauge("redis_up", "0 while a configured Redis is bypassed", "livemin")
+REDIS_UP = _gauge("redis_up", "0 while a configured Redis is bypassed", "livemin", "namespace")
 MEMORY_BYTES = _gauge("resident_memory_bytes", "Resident memory", "livesum")
 OPEN_FILES = _gauge("open_files", "Open file descriptors", "livesum")
+
+
+def start_at_zero(upstream: str) -> None:
+    """Prometheus sees no increase in a counter that is born at 1, and alerts need the first one."""
+    for traffic in ("real", "warm"):
+        QUOTA_VIOLATIONS.labels(upstream, traffic)
+    for counter in (USEFUL_HITS, USEFUL_WARMS, WASTED_WARMS, RETRIES):
+        counter.labels(upstream)
+    for kind in ("refresh", "refill"):
+        for verdict in ("read", "wrote", "unknown", "failed", "cancelled"):
+            WARMS.labels(upstream, kind, verdict)
+    for result in ("applied", "refused"):
+        RELOADS.labels(result)

@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from policies.events import CacheTerms
+from policies.events import CacheTerms, Request, Usage
 
 FORMAT = "warmgate-trace"
 VERSION = 1
@@ -26,7 +26,7 @@ class Row(msgspec.Struct, omit_defaults=True):
     """One answered request. Rows are written as replies end, so they are not in order of `at`."""
 
     at: float
-    """Unix time at which it was sent upstream."""
+    """When it was sent upstream: Unix time, running faster in a compressed replay."""
     duration: float
     kind: str
     api: str
@@ -59,11 +59,48 @@ class Recorder:
         self._file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         self.write(Header(FORMAT, VERSION, policy))
 
-    def hide_link(self, link: int) -> int:
-        return int.from_bytes(blake2b(link.to_bytes(16), key=self._key, digest_size=8).digest()) >> 1
+    def request(
+        self,
+        request: Request,
+        usage: Usage,
+        at: float,
+        duration: float,
+        *,
+        kind: str,
+        api: str,
+        warmable: bool,
+        usd_per_million_tokens: float | None,
+        warm: Literal["refresh", "refill"] | None = None,
+    ) -> None:
+        scale = usage.input_tokens / max(1, request.tokens[-1])
+        lane = request.lane
+        row = Row(
+            at=round(at, 4),
+            duration=round(duration, 4),
+            kind=kind,
+            api=api,
+            model=lane.model,
+            scope=self._hide(lane.scope.encode()).hex(),
+            terms=lane.terms,
+            chain=[int.from_bytes(self._hide(link.to_bytes(16))) >> 1 for link in request.chain],
+            tokens=[round(tokens * scale) for tokens in request.tokens[:-1]] + [usage.input_tokens],
+            opening=request.opening,
+            input_tokens=usage.input_tokens,
+            output_tokens=usage.output_tokens,
+            read_tokens=usage.read_tokens,
+            write_tokens=usage.write_tokens,
+            markers=None if request.markers is None else list(request.markers),
+            stop=usage.stop,
+            session=self._hide(request.session.encode()).hex() if request.session else None,
+            hold=request.hold,
+            warmable=warmable,
+            warm=warm,
+            usd_per_million_tokens=usd_per_million_tokens,
+        )
+        self.write(row)
 
-    def hide_name(self, name: str) -> str:
-        return blake2b(name.encode(errors="replace"), key=self._key, digest_size=8).hexdigest()
+    def _hide(self, value: bytes) -> bytes:
+        return blake2b(value, key=self._key, digest_size=8).digest()
 
     def write(self, line: Header | Row) -> None:
         os.write(self._file, msgspec.json.encode(line) + b"\n")

@@ -36,7 +36,8 @@ def _client(settings: config.Redis) -> Any:
         return redis.RedisCluster.from_url(settings.url, **options)
     if settings.mode == "standalone":
         return redis.Redis.from_url(settings.url, **options)
-    options = dict(parse_url(settings.url)) | options
+    parsed: dict[str, Any] = dict(parse_url(settings.url))
+    options = parsed | options
     service = options.pop("host")
     options.pop("port", None)
     options["ssl"] = options.pop("connection_class", None) is not None
@@ -44,7 +45,7 @@ def _client(settings: config.Redis) -> Any:
     # Sentinels are reached with the same TLS settings, and with no password.
     reach = {name: value for name, value in options.items() if name.startswith(("ssl", "retry"))}
     reach["socket_timeout"] = settings.timeout_seconds / 2
-    sentinel = redis.Sentinel(sentinels, sentinel_kwargs=reach)  # type: ignore[no-untyped-call]
+    sentinel = redis.Sentinel(sentinels, sentinel_kwargs=reach)
     return sentinel.master_for(service, **options)
 
 

@@ -52,7 +52,7 @@ class TokenEstimator:
 
     def cautious_input(self, size: int) -> int:
         """What to reserve. A burst that arrives before any reply may all be wrong the same way."""
-        caution = _BLIND_CAUTION if not self._answered and self._blind >= _BLIND_REQUESTS else 1.0
+        caution = _BLIND_CAUTION if not self._answered and self._blind > _BLIND_REQUESTS else 1.0
         return math.ceil(caution * size * self._per_byte.high + self._overhead.mean)
 
     def cautious_output(self) -> int:

@@ -41,6 +41,8 @@ class Reading(Struct):
     max_output: int | None = None
     warmable: bool = False
     remote_media: bool = False
+    is_whole: bool = True
+    """False when part of the prompt is stored at the provider."""
 
 
 class WarmStyle(Struct, frozen=True):

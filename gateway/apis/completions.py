@@ -49,7 +49,7 @@ class Completions(CompletionApi):
         builder = ChainBuilder(scope)
         builder.add_settings(b"completions", model.encode(), fields.suffix)
         prompt = memoryview(fields.prompt)
-        if prompt[:1] == b'"':
+        if bytes(prompt[:1]) == b'"':
             for start in range(0, len(prompt), _LINK_BYTES):
                 builder.add_text(prompt[start : start + _LINK_BYTES])
                 builder.end_link()

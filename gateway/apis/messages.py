@@ -130,7 +130,6 @@ class Messages(Api):
         if is_set(fields.cache_control):
             builder.mark_last_link(fields.cache_control)
         reading = reading_of(builder, model)
-        reading.explicit_caching = True
         reading.stream = bool(fields.stream)
         reading.max_output = count(fields.max_tokens)
         reading.warmable = (

@@ -138,7 +138,7 @@ class Responses(Api):
         if any(map(is_set, (fields.previous_response_id, fields.conversation, fields.prompt))):
             # The start of the prompt is stored at the provider, so what is here is no prefix.
             reading.chain = reading.sizes = ()
-            reading.warmable = False
+            reading.warmable = reading.is_whole = False
         describe_caching(reading, fields.prompt_cache_options, fields.prompt_cache_retention)
         return reading
 

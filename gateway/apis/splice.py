@@ -64,7 +64,7 @@ def _locate(body: bytes) -> dict[str, Member]:
     located, position = {}, 0
     for name, value in values.items():
         key = _KEY.match(decoded, position)
-        if not key or msgspec.json.decode(key[1]) != name or not decoded.startswith(value, key.end()):  # type: ignore[arg-type]
+        if not key or msgspec.json.decode(key[1]) != name or not decoded.startswith(value, key.end()):
             break
         located[name] = Member(position, key.start(1), key.end(), key.end() + len(value))
         position = located[name].end

@@ -9,7 +9,7 @@ from redis.exceptions import AuthenticationError
 from gateway import log, metrics
 from gateway.budgets.local_share import LocalShare, Snapshot
 from gateway.budgets.redis import RedisMeters
-from gateway.budgets.store import monotonic_ms
+from gateway.budgets.store import give_back, monotonic_ms
 from gateway.errors import BadInput, Refusal
 from gateway.redis_link import FAILURES, RedisLink, Script
 from policies.quota import Answer, Merge, Operation, Reserve
@@ -31,7 +31,7 @@ class SharedStore:
     def __init__(self, link: RedisLink, workers: int = 1) -> None:
         self._link = link
         self._redis = RedisMeters(link)
-        self._fewest_gateways = self.gateways = link.settings.gateways * workers
+        self._fewest_gateways = self._gateways = link.settings.gateways * workers
         self._pending: list[_Pending] = []
         self._wake = asyncio.Event()
         self._lazy_timer: asyncio.TimerHandle | None = None
@@ -39,6 +39,7 @@ class SharedStore:
         self._share: LocalShare | None = None
         self._handing_over = False
         self._clock_offset = 0
+        self._is_up = metrics.REDIS_UP.labels(link.settings.namespace)
 
     @property
     def is_whole(self) -> bool:
@@ -71,7 +72,7 @@ class SharedStore:
         except FAILURES as error:
             self._go_alone(error)
         else:
-            metrics.REDIS_UP.set(1)
+            self._is_up.set(1)
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -115,7 +116,11 @@ class SharedStore:
         del self._pending[: len(batch)]
         for (operation, waiter), answer in zip(batch, answers, strict=True):
             self._remember(operation, answer)
-            if waiter is not None and not waiter.done():
+            if waiter is None:
+                continue
+            if waiter.cancelled():
+                give_back(self, operation, answer)
+            else:
                 waiter.set_result(answer)
         if self._pending and any(waiter for _, waiter in self._pending):
             self._wake.set()
@@ -137,7 +142,7 @@ class SharedStore:
         """Count the gateways, and list the budgets' slots in case Redis is about to be lost."""
         now, alive = await self._link.run(_HEARTBEAT, [self._link.name("gateways")], self._link.gateway_id)
         self._clock_offset = now - monotonic_ms()
-        self.gateways = max(self._fewest_gateways, alive)
+        self._gateways = max(self._fewest_gateways, alive)
         turn = list(itertools.islice(self._snapshots.values(), _SNAPSHOTS_A_BEAT))
         answers = await self._redis.apply([Merge(snapshot.limit) for snapshot in turn])
         for snapshot, answer in zip(turn, answers, strict=True):
@@ -147,16 +152,16 @@ class SharedStore:
                 self._snapshots[snapshot.limit.key] = snapshot
 
     def _go_alone(self, error: BaseException) -> None:
-        metrics.REDIS_UP.set(0)
+        self._is_up.set(0)
         metrics.REDIS_FAILURES.inc()
         if self._share is None:
-            self._share = LocalShare(self._snapshots, self.gateways, self._now())
+            self._share = LocalShare(self._snapshots, self._gateways, self._now())
             # Only the error's type: its text can hold the address and its password.
             log.warning(
                 "redis_down",
                 cause=type(error).__name__,
                 fallback=self._link.settings.on_failure,
-                gateways=self.gateways,
+                gateways=self._gateways,
             )
         self._handing_over = False
         pending, self._pending = self._pending, []
@@ -192,5 +197,5 @@ class SharedStore:
                 self._remember(operation, answer)
         await asyncio.sleep(_HANDOVER_SECONDS)
         self._share, self._handing_over = None, False
-        metrics.REDIS_UP.set(1)
+        self._is_up.set(1)
         log.info("redis_up")

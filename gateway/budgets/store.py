@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from policies.quota import Answer, Meters, Operation
+from policies.quota import Answer, Meters, Operation, Reserve, Settle
 
 
 class Store(Protocol):
@@ -15,13 +15,17 @@ class Store(Protocol):
     def is_whole(self) -> bool:
         """Whether it sees every gateway's spend. Warms need that."""
 
-    @property
-    def gateways(self) -> int: ...
-
     def ask(self, operation: Operation) -> asyncio.Future[Answer]: ...
 
     def tell(self, operation: Operation) -> None:
         """As `ask`, when nothing waits for the answer."""
+
+
+def give_back(store: Store, operation: Operation, answer: Answer) -> None:
+    """Undo a reservation that was granted just as its request went away."""
+    if isinstance(operation, Reserve) and answer.granted:
+        for claim in operation.claims:
+            store.tell(Settle(claim.limit, answer.now, claim.cost, 0))
 
 
 def monotonic_ms() -> int:
@@ -30,7 +34,6 @@ def monotonic_ms() -> int:
 
 class MemoryStore:
     is_whole = True
-    gateways = 1
 
     def __init__(self, clock: Callable[[], int] = monotonic_ms) -> None:
         self._meters = Meters()

@@ -33,6 +33,7 @@ PROFILE = Profile(
     ),
     long_tiers=("1h",),
     caching_apis=("messages",),
+    needs_markers=True,
     warm_output_tokens=0,
     key_header="x-api-key",
     limiter="bucket",

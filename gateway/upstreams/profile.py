@@ -1,11 +1,13 @@
 """What is particular to one provider or engine, as data."""
 
+import functools
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
+from yarl import URL
 
 from gateway.config import ApiName, Model, Upstream
 from gateway.upstreams.rate_headers import OPENAI_HEADERS, HeaderNames
@@ -34,7 +36,6 @@ class Facts(Struct, frozen=True):
     breakpoints: bool = False
     warm: bool = True
     known: bool = False
-    configured: bool = False
 
     def with_rule(self, rule: Model) -> "Facts":
         given = {name: value for name, value in asdict(rule).items() if value is not None}
@@ -55,6 +56,8 @@ class Profile(Struct, frozen=True):
     short_tiers: Mapping[str, float] = {}
     """Lifetimes under the default one that a request can ask for."""
     caching_apis: tuple[ApiName, ...] = ("chat", "completions", "responses", "messages")
+    needs_markers: bool = False
+    """Whether a Messages request is cached only up to a `cache_control` marker."""
     warm_output_tokens: int = 1
     warm_output_field: str = "max_tokens"
 
@@ -83,7 +86,7 @@ class Profile(Struct, frozen=True):
             facts = facts.with_rule(built_in)
         if upstream.cache_ttl is not None:
             facts = replace(facts, cache_ttl=upstream.cache_ttl)
-        return replace(facts.with_rule(own), configured=True) if own else facts
+        return facts.with_rule(own) if own else facts
 
     def terms(self, facts: Facts, api: str, tier: str) -> CacheTerms:
         if self.is_engine:
@@ -106,3 +109,14 @@ class Profile(Struct, frozen=True):
 
     def key_headers(self, key: str) -> dict[str, str]:
         return {self.key_header: f"Bearer {key}" if self.key_header == "Authorization" else key}
+
+
+@functools.lru_cache(maxsize=4096)
+def endpoint(base_url: str, path: str, query: str = "") -> URL:
+    """`path` starts with /v1. Two providers put their OpenAI-style routes elsewhere."""
+    base = URL(base_url)
+    if base.path.endswith("/v1beta/openai"):
+        path = path.removeprefix("/v1")
+    elif base.path == "/" and (base.host or "").endswith(".azure.com"):
+        path = "/openai" + path
+    return base.with_path(base.path.rstrip("/") + path).with_query(query)

@@ -182,7 +182,7 @@ def test_a_recording_of_two_runs(tmp_path):
     path = tmp_path / "recording.jsonl"
     for start in (1.7e9, 1.7e9 + 100):
         recorder = Recorder(path, "learned")
-        chain = [recorder.hide_link(link) for link in (1, 2)]
+        chain = [11, 12]
         for at, warm in ((start + 9, None), (start + 5, "refresh"), (start, None)):
             recorder.write(
                 Row(at, 1, "openai", "chat", "m", "s", CacheTerms(), chain, [5, 9], 2, 9, 1, warm=warm)

@@ -1,0 +1,133 @@
+"""A budget as the gateway uses it, and one request's claim on several."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from gateway import metrics
+from gateway.budgets.store import Store, give_back
+from policies.estimates import TrafficRate
+from policies.quota import Answer, Charge, Claim, Limit, Reserve, Settle
+
+
+class Costs(NamedTuple):
+    requests: int = 0
+    tokens: int = 0
+    output_tokens: int = 0
+    spend: int = 0
+
+
+Unit = Literal["requests", "tokens", "output_tokens", "spend"]
+Traffic = Literal["real", "warm"]
+_RENEW_AT = 0.95
+
+
+class Budget:
+    def __init__(
+        self, limit: Limit, unit: Unit, name: str, *, shown: bool = True, margin: bool = True
+    ) -> None:
+        self.limit = limit
+        self.unit = unit
+        self.name = name
+        self.has_margin = margin
+        self.position = Costs._fields.index(unit)
+        self.real_traffic = TrafficRate()
+        self.level = limit.amount
+        self.level_seen = -float("inf")
+        self.spent = (
+            {traffic: metrics.BUDGET_SPENT.labels(name, unit, traffic) for traffic in ("real", "warm")}
+            if shown
+            else None
+        )
+
+    def describe(self) -> str:
+        if self.unit == "spend":
+            return f"the daily spend of {self.limit.amount} of {self.name}"
+        return f"the limit of {self.limit.amount} {self.unit.replace('_', ' ')} a minute of {self.name}"
+
+
+class Reservation:
+    """Taken before a request is sent and settled once, whatever becomes of it."""
+
+    __slots__ = ("_answer", "_claims", "_open", "_renewed", "_store", "budgets", "costs", "traffic")
+
+    def __init__(
+        self,
+        store: Store,
+        still_open: set["Reservation"],
+        budgets: Sequence[Budget],
+        costs: Costs,
+        traffic: Traffic,
+    ) -> None:
+        self._store = store
+        self._open = still_open
+        self.budgets = budgets
+        self.costs = costs
+        self.traffic = traffic
+        self._claims: Sequence[Claim] = ()
+        self._answer = Answer(0, [])
+        self._renewed = 0.0
+
+    async def for_request(self, ticket: str, rank: float) -> Answer:
+        # A cautious estimate may pass a limit that the request itself is within.
+        claims = [
+            Claim(each.limit, min(self.costs[each.position], each.limit.amount)) for each in self.budgets
+        ]
+        return await self._take(Reserve(claims, ticket, rank))
+
+    async def for_warm(self, margin: float, conditions: Sequence[Claim]) -> Answer:
+        claims = [
+            Claim(each.limit, self.costs[each.position], round(margin * each.limit.amount * each.has_margin))
+            for each in self.budgets
+        ]
+        return await self._take(Reserve([*claims, *conditions]))
+
+    async def _take(self, reserve: Reserve) -> Answer:
+        answer = self._answer
+        if reserve.claims:
+            asked = self._store.ask(reserve)
+            try:
+                answer = await asked
+            except asyncio.CancelledError:
+                if not asked.cancelled() and not asked.exception():
+                    give_back(self._store, reserve, asked.result())
+                raise
+        now = time.monotonic()
+        for budget, level in zip(self.budgets, answer.levels, strict=False):
+            budget.level, budget.level_seen = level, now
+        if answer.blocker < 0:
+            self._claims, self._answer, self._renewed = reserve.claims, answer, now
+            self._open.add(self)
+        return answer
+
+    def level_after(self, budget: Budget) -> int:
+        """What was left of a budget when this was granted."""
+        if budget in self.budgets:
+            return self._answer.levels[self.budgets.index(budget)]
+        return budget.limit.amount
+
+    def settle(self, used: Costs, now: float) -> None:
+        if self not in self._open:
+            return
+        self._open.remove(self)
+        for budget, claim in zip(self.budgets, self._claims, strict=False):
+            amount = used[budget.position]
+            self._store.tell(Settle(claim.limit, self._answer.now, claim.cost, amount))
+            if self.traffic == "real":
+                budget.real_traffic.add(amount, now)
+            if budget.spent:
+                budget.spent[self.traffic].inc(amount)
+
+    def renew(self) -> None:
+        """A reservation is a lease of one window. A reply that outlasts it keeps its output counted."""
+        windows = [
+            budget.limit
+            for budget in self.budgets
+            if budget.unit in ("tokens", "output_tokens") and not budget.limit.bucket
+        ]
+        now = time.monotonic()
+        if windows and (now - self._renewed) * 1000 >= _RENEW_AT * windows[0].period:
+            self._renewed = now
+            for limit in windows:
+                self._store.tell(Charge(limit, min(self.costs.output_tokens, limit.amount)))

@@ -1,0 +1,100 @@
+"""Replies that the gateway makes itself, and what it passes on of an upstream's."""
+
+import math
+from collections.abc import Mapping
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from gateway.errors import Refusal
+
+LARGEST_REPLY_BYTES = 256 << 20
+_SHORTEST_KEY = 8
+_REPLY_HEADERS = {
+    "content-type", "openai-model", "openai-processing-ms", "openai-version", "request-id", "retry-after",
+    "retry-after-ms", "x-request-id", "x-should-retry",
+}  # fmt: skip
+_REPLY_HEADER_PREFIXES = ("x-ratelimit-", "anthropic-ratelimit-")
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+class ReplyTooLarge(aiohttp.ClientPayloadError):
+    pass
+
+
+def json_response(value: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
+
+
+def error_body(refusal: Refusal, dialect: str) -> dict[str, object]:
+    kind = _ERROR_TYPES.get(refusal.status, "api_error" if refusal.status >= 500 else "invalid_request_error")
+    if dialect == "anthropic":
+        return {"type": "error", "error": {"type": kind, "message": refusal.message}}
+    return {"error": {"message": refusal.message, "type": kind, "param": None, "code": refusal.code}}
+
+
+def error_response(refusal: Refusal, dialect: str) -> web.Response:
+    response = json_response(error_body(refusal, dialect), refusal.status)
+    if refusal.retry_after is not None:
+        response.headers["Retry-After"] = str(max(1, math.ceil(refusal.retry_after)))
+    if refusal.code == "insufficient_quota":
+        response.headers["x-should-retry"] = "false"
+    return response
+
+
+def error_event(refusal: Refusal, dialect: str) -> bytes:
+    name = b"event: error\n" if dialect == "anthropic" else b""
+    return name + b"data: " + msgspec.json.encode(error_body(refusal, dialect)) + b"\n\n"
+
+
+def passed_headers(upstream: aiohttp.ClientResponse) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in upstream.headers.items()
+        if (lower := name.lower()) in _REPLY_HEADERS or lower.startswith(_REPLY_HEADER_PREFIXES)
+    }
+
+
+async def whole_body(upstream: aiohttp.ClientResponse) -> bytes:
+    content = upstream.content
+    chunks, size = [], 0
+    while not content.at_eof():
+        chunks.append(await content.readany())
+        size += len(chunks[-1])
+        if size > LARGEST_REPLY_BYTES:
+            raise ReplyTooLarge
+    return b"".join(chunks)
+
+
+def without_keys(body: bytes, credential: Mapping[str, str]) -> bytes:
+    """Some upstreams quote the key that they refused, and it may be one that the gateway holds."""
+    for value in credential.values():
+        if len(key := value.rpartition(" ")[2]) >= _SHORTEST_KEY:
+            body = body.replace(key.encode(errors="replace"), b"[redacted]")
+    return body
+
+
+def passed_on(upstream: aiohttp.ClientResponse, body: bytes, credential: Mapping[str, str]) -> web.Response:
+    if upstream.status >= 300:
+        body = without_keys(body, credential)
+    return web.Response(body=body, status=upstream.status, headers=passed_headers(upstream))
+
+
+def upstream_failure(error: BaseException) -> Refusal:
+    """Names the cause without the address, which is the operator's business."""
+    if isinstance(error, TimeoutError):
+        return Refusal(504, "upstream_timeout", "The upstream did not answer in time.")
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return Refusal(502, "upstream_unreachable", "The upstream could not be reached.")
+    return Refusal(
+        502, "upstream_failed", "The upstream closed the connection before its reply was complete."
+    )
