@@ -31,6 +31,8 @@ class Held(Struct, gc=False):
     opening: int
     hold: float | None
     size: int = 0
+    trimmed: bool = False
+    """The prompt has been cut to `depth`."""
 
     def tokens_through(self, depth: int) -> int:
         return round(self.tokens[depth - 1] * self.scale) if depth else 0
@@ -58,17 +60,20 @@ class Prefix(Struct, eq=False, gc=False):
     """The last use of any kind that is known to have reached the cache."""
     used: float = NEVER
     """As `fresh`, but counting what is in flight."""
-    ended: float = NEVER
-    """When the client last said that its session was over."""
+    called_off: float = NEVER
+    """Nothing is held of a request that started by then, such as one in flight when its session ended."""
     refreshes: int = 0
     """Sent since `asked`."""
     unpaid: int = 0
     """Warms that no real request has profited from yet."""
+    warmed_by: PrefixKey | None = None
+    """The prefix whose refresh last renewed this one."""
     refill_read: int = 0
+    """What its last refill found already cached."""
     group: int = -1
     """The kind of wait that the return model counts it under, or -1 while it is not counted."""
-    pauses: int = 0
-    """Times it came back after a whole TTL."""
+    streak: int = 0
+    """Requests in a row that came within the TTL. If the last did not, minus the whole TTLs that it took."""
     length: int = 0
     """Links that the upstream stored of its last request."""
     fork: int = 0
@@ -88,7 +93,29 @@ class Prefix(Struct, eq=False, gc=False):
         return self.key[1] is None
 
     def frequency_at(self, now: float) -> float:
-        return self.frequency * math.exp(min(0.0, self.real - now) / FREQUENCY_SECONDS)
+        if now <= self.real:
+            return self.frequency
+        return self.frequency * math.exp((self.real - now) / FREQUENCY_SECONDS)
+
+    def count(self, at: float, missed: bool) -> None:
+        """Counts an answered request that started `at`."""
+        self.cold_writes += missed or not self.requests
+        self.frequency = self.frequency_at(at) + 1
+        if (ttl := self.lane.terms.ttl) is not None and self.requests:
+            if at - self.real > ttl:
+                self.streak = -int((at - self.real) / ttl)
+            else:
+                self.streak = self.streak + 1 if self.streak > 0 else 1
+        self.requests += 1
+        # Comparisons rather than max(), which costs several times as much, on every request.
+        if at > self.real:
+            self.real = at
+        if at > self.asked:
+            self.asked = at
+        if at > self.fresh:
+            self.fresh = at
+        if at > self.used:
+            self.used = at
 
     def remember(self, chain: Sequence[int]) -> None:
         self.sketch = tuple([chain[depth - 1] for depth in _sketch_depths(self.length)])

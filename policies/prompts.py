@@ -36,10 +36,22 @@ class _Scaled(Sequence[int]):
 def make_warm(
     kind: Literal["refresh", "refill"], prefix: Prefix, held: Held, value: float, now: float
 ) -> Warm:
-    depth = held.depth
-    prompt = held.prompt if depth == len(held.chain) else held.prompt.cut(depth)
-    tokens = _Scaled(held.tokens[:depth], held.scale)
-    return Warm(kind, prefix.key, prefix.lane, prompt, held.chain[:depth], tokens, prefix.used, value, now)
+    chain, tokens = held.chain, held.tokens
+    if held.depth < len(chain):
+        chain, tokens = chain[: held.depth], tokens[: held.depth]
+        if not held.trimmed:
+            held.prompt, held.trimmed = held.prompt.cut(held.depth), True
+    return Warm(
+        kind,
+        prefix.key,
+        prefix.lane,
+        held.prompt,
+        chain,
+        _Scaled(tokens, held.scale),
+        prefix.used,
+        value,
+        now,
+    )
 
 
 def _discard(groups: dict[Key, set[Prefix]], key: Key, prefix: Prefix) -> None:

@@ -84,13 +84,17 @@ class Refiller:
     def verify(self, warm: Warm, usage: Usage | None, started_at: float) -> Verdict:
         verdict = judge_refill(usage)
         prefix = self.pinned.get(warm.key) or self._index.entries.get(warm.key)
-        if prefix is not None and usage is not None:
-            prefix.used = prefix.fresh = max(prefix.used, started_at)
-            prefix.refreshes += 1
-        if prefix is not None and usage is not None and verdict == "wrote":
+        if prefix is None or usage is None:
+            self.wasted += verdict != "unknown"
+            return verdict
+        prefix.used = prefix.fresh = max(prefix.used, started_at)
+        # The steps of one long refill count as one, from the first that wrote.
+        counted = warm.continues and prefix.unpaid
+        prefix.refreshes += not warm.continues
+        if verdict == "wrote" and not counted:
             prefix.unpaid += 1
             prefix.refill_read, prefix.warmed = usage.read_tokens or 0, started_at
-        elif verdict != "unknown":
+        elif verdict == "read" and not warm.continues:
             self.wasted += 1
         return verdict
 

@@ -10,13 +10,16 @@ from policies.prefixes import Held, Prefix, PrefixIndex
 from policies.prompts import PromptStore, make_warm
 from policies.scheduler import choose
 from policies.timing import Timers, Timing, timing
-from policies.warming.base import Candidate, Policy, break_even, refresh_cost
+from policies.warming.base import MAX_QUOTAS, Candidate, Policy, break_even, refresh_cost
 
 Verdict = Literal["read", "wrote", "unknown", "failed"]
 
 REVIEWS_PER_TICK = 128
 WRITES_BEFORE_PAUSE = 3
 PAUSE_TTLS, LONGEST_PAUSE_TTLS = 5, 80
+GRID = 60
+AHEAD = 1
+EARLY_START = 0.93
 SCARCITY_TTLS = 10
 """How long after a quota ran short its refreshes are still considered early."""
 
@@ -30,6 +33,19 @@ def judge_refresh(usage: Usage | None) -> Verdict:
         return "unknown"
     # Some providers report hits only in coarse steps, so a part that was not read proves nothing.
     return "read" if usage.read_tokens * 2 >= usage.input_tokens else "wrote"
+
+
+def _best(candidates: list[Candidate], requests: float, tokens: float) -> list[Candidate]:
+    # A read that the provider exempts takes a request and no tokens.
+    costs = [each.tokens if each.prefix.lane.terms.reads_use_quota else 0 for each in candidates]
+    return [
+        candidates[index] for index in choose([each.value for each in candidates], costs, requests, tokens)
+    ]
+
+
+def _progress(prefix: Prefix, now: float) -> float:
+    """How far a prefix is toward its refresh, which is due at 1."""
+    return (now - prefix.used) / timing(prefix.lane.terms.ttl).due + 1e-9
 
 
 class Refresher:
@@ -126,7 +142,7 @@ class Refresher:
         else:
             self._land(warm)
             for renewed in self._renewed_by(warm):
-                renewed.warmed = max(renewed.warmed, started_at)
+                renewed.warmed, renewed.warmed_by = max(renewed.warmed, started_at), warm.key
                 renewed.fresh = max(renewed.fresh, started_at)
                 renewed.used = max(renewed.used, started_at)
             if prefix is None or verdict == "wrote":
@@ -135,13 +151,28 @@ class Refresher:
                 prefix.unpaid += 1
                 self.watch(prefix, warm.lane.terms.ttl or 0.0)
         if prefix is not None and verdict in ("wrote", "failed") and prefix.asked <= warm.last_used:
-            self.stop(prefix, "its last refresh " + ("failed" if verdict == "failed" else "missed the cache"))
+            self.call_off(
+                prefix, "its last refresh " + ("failed" if verdict == "failed" else "missed the cache")
+            )
         self._count_run(verdict, warm.lane.terms.ttl or 0.0, now)
         return verdict
 
     def stop(self, prefix: Prefix, why: str) -> None:
         prefix.flying = None
         self._prompts.release(prefix, why)
+
+    def call_off(self, prefix: Prefix, why: str) -> None:
+        """As `stop`, and a request still in flight does not start it again."""
+        prefix.called_off = prefix.asked
+        self.stop(prefix, why)
+
+    def claim(self, key: PrefixKey | None) -> bool:
+        """Counts one of a prefix's refreshes as useful, for a shared prefix that it renewed."""
+        prefix = self._index.entries.get(key) if key else None
+        if prefix is None or not prefix.unpaid:
+            return False
+        prefix.unpaid -= 1
+        return True
 
     def _count_run(self, verdict: Verdict, ttl: float, now: float) -> None:
         if verdict == "read":
@@ -199,17 +230,22 @@ class Refresher:
             if objection is None:
                 allowed.append(candidate)
         allowed = self.policy.shortlist(allowed, room, now) if allowed else []
-        # A read that the provider exempts takes a request and next to no tokens.
-        costs = [each.tokens if each.prefix.lane.terms.reads_use_quota else 0 for each in allowed]
-        chosen = [
-            allowed[index]
-            for index in choose([each.value for each in allowed], costs, room.requests, room.tokens)
-        ]
-        if len(chosen) < len(allowed):
-            lane = allowed[0].prefix.lane
-            self._scarce_until[lane.quota] = now + SCARCITY_TTLS * (lane.terms.ttl or 0.0)
-            return chosen
-        return [each for each in chosen if now >= each.prefix.used + timing(each.prefix.lane.terms.ttl).due]
+        if not allowed:
+            return []
+        quota, ttl = allowed[0].prefix.lane.quota, allowed[0].prefix.lane.terms.ttl or 0.0
+        times = timing(ttl)
+        if len(fitting := _best(allowed, room.requests, room.tokens)) == len(allowed):
+            return [each for each in fitting if _progress(each.prefix, now) >= 1]
+        self._scarce_until.pop(quota, None)
+        self._scarce_until[quota] = now + SCARCITY_TTLS * ttl
+        if len(self._scarce_until) > MAX_QUOTAS:
+            del self._scarce_until[next(iter(self._scarce_until))]
+        # Those that are due compete with those that soon will be, or the first would crowd out the best.
+        minutes = (times.latest - times.earliest) / 60 * AHEAD
+        requests = max(room.requests, room.requests_per_minute * minutes)
+        winners = _best(allowed, requests, max(room.tokens, room.tokens_per_minute * minutes))
+        ready = [each for each in winners if _progress(each.prefix, now) >= EARLY_START]
+        return _best(ready, room.requests, room.tokens)
 
     def _start(self, candidate: Candidate, now: float) -> Warm:
         prefix = candidate.prefix
@@ -228,7 +264,7 @@ class Refresher:
             self.watch(prefix, ttl)
             return
         # On a common grid, so that the scheduler sees together all that compete for a quota.
-        step = max(times.tick, ttl / 60)
+        step = max(times.tick, ttl / GRID)
         again, due = (now // step + 1) * step, prefix.used + times.due
         self._wake(prefix, min(again, due) if now < due else now + times.tick / 2, times, now)
 

@@ -7,7 +7,7 @@ from policies.prefixes import NEVER, Held, Prefix, stored_links
 from policies.prompts import PromptStore
 from policies.refills import Refiller
 from policies.refreshes import Refresher
-from policies.returns import ReturnModel, ReturnModels, group_of
+from policies.returns import BUSY_STREAK, ReturnModel, ReturnModels, group_of
 from policies.warming.base import saving
 
 
@@ -21,7 +21,28 @@ class Visit(Struct, eq=False, gc=False):
     splits: int
     refreshes_before: int = 0
     held: Held | None = None
-    revoked: bool = False
+    scale: float = 1.0
+    """With `read` and `stop`: what the reply said, once it has."""
+    read: int | None = None
+    stop: str = ""
+
+    def tokens_through(self, depth: int) -> int:
+        return round(self.request.tokens[depth - 1] * self.scale) if depth else 0
+
+    def take(self, depth: int, hold: float | None) -> Held:
+        request, source = self.request, self.conversation.key
+        assert request.prompt is not None
+        return Held(
+            request.prompt,
+            request.chain,
+            request.tokens,
+            depth,
+            self.scale,
+            self.at,
+            source,
+            request.opening,
+            hold,
+        )
 
 
 class Credit(Struct, frozen=True):
@@ -53,7 +74,7 @@ class Bookkeeper:
     def undo(self, visit: Visit, path: list[Prefix]) -> None:
         """A request failed, so it renewed nothing and the last good one stands."""
         conversation = visit.conversation
-        if conversation.asked == visit.at:
+        if conversation.asked == visit.at and not conversation.gone:
             conversation.refreshes += visit.refreshes_before
         for prefix in (*path, conversation):
             if prefix.asked == visit.at:
@@ -69,97 +90,123 @@ class Bookkeeper:
         prefix.group = -1
 
     def record(self, visit: Visit, usage: Usage | None, now: float) -> Credit:
-        request, conversation = visit.request, visit.conversation
-        lane, tokens = request.lane, request.tokens
+        request, conversation, at = visit.request, visit.conversation, visit.at
+        lane, tokens, markers = request.lane, request.tokens, request.markers
+        if usage is not None:
+            visit.read, visit.stop = usage.read_tokens, usage.stop
+            visit.scale = usage.input_tokens / tokens[-1] if usage.input_tokens and tokens[-1] else 1.0
         ttl = lane.terms.ttl
-        scale = usage.input_tokens / tokens[-1] if usage and usage.input_tokens and tokens[-1] else 1.0
-        read = usage.read_tokens if usage else None
         model = None if ttl is None else self._models.open(lane.tenant, lane.model, ttl, now)
         common = readable_links(conversation, request) if conversation.requests else 0
-        prefixes = [*visit.path, conversation]
-        depths = [stored_links(request.markers, prefix.depth) for prefix in visit.path] + [common]
-        reach = [round(tokens[depth - 1] * scale) if depth else 0 for depth in depths]
-        if model is None:
-            rescued, warms = self._refiller.credit(
-                prefixes + self._refiller.pinned_along(request), read, visit.at
-            )
-        else:
-            rescued, warms = self._credit(visit, prefixes, reach, read, model)
-        depths[-1] = stored_links(request.markers, len(request.chain))
+        credit = self._credit(visit, common, model)
         refusal = self._refusal(visit, usage)
         parent = None
-        for prefix, depth, reused in zip(prefixes, depths, reach, strict=True):
-            newest = visit.at >= prefix.real
-            if newest and model is not None and prefix.group >= 0:
-                floor = parent.tokens if parent else 0
-                share = max(0, reused - floor) / max(1, prefix.tokens - floor)
-                model.end_wait(prefix.group, prefix.real, visit.at, min(1.0, share))
-            self._count(prefix, visit.at, ttl, read is not None and 2 * read < reused)
-            if newest:
-                prefix.length, prefix.tokens = depth, round(tokens[depth - 1] * scale) if depth else 0
-                self._open_wait(prefix, visit, usage, model, now)
-                if prefix is conversation:
-                    self._keep_conversation(visit, parent, common, scale, refusal, now)
-                elif refusal is None:
-                    self._keep_shared(prefix, visit, parent, scale, now)
+        for prefix in visit.path:
+            depth = stored_links(markers, prefix.depth)
+            if model is not None and self._is_busy(prefix, depth, visit, model):
+                prefix.count(at, False)
+            elif self._learn(prefix, parent, depth, depth, visit, model, now):
+                self._keep_shared(prefix, visit, parent, refusal, now)
             parent = prefix
-        return Credit(rescued, saving(lane.terms, rescued), warms) if rescued else NO_CREDIT
+        if self._learn(conversation, parent, common, stored_links(markers, len(tokens)), visit, model, now):
+            self._keep_conversation(visit, parent, common, refusal, now)
+        return credit
 
-    def _credit(
-        self, visit: Visit, prefixes: list[Prefix], reach: list[int], read: int | None, model: ReturnModel
+    @staticmethod
+    def _is_busy(prefix: Prefix, depth: int, visit: Visit, model: ReturnModel) -> bool:
+        """A shortcut: one more request changes nothing about a held prefix that is in constant use."""
+        return (
+            prefix.streak >= BUSY_STREAK
+            and prefix.held is not None
+            and prefix.length == depth
+            and prefix.lane == visit.request.lane
+            and model.same_slot(prefix.real, visit.at)
+        )
+
+    def _credit(self, visit: Visit, common: int, model: ReturnModel | None) -> Credit:
+        request, conversation = visit.request, visit.conversation
+        prefixes = [*visit.path, conversation]
+        if model is None:
+            prefixes += self._refiller.pinned_along(request)
+            rescued, warms = self._refiller.credit(prefixes, visit.read, visit.at)
+        else:
+            oldest = visit.at - model.ttl
+            for prefix in prefixes:
+                if prefix.unpaid or (prefix.requests and prefix.real < oldest):
+                    break
+            else:
+                return NO_CREDIT
+            depths = [*(stored_links(request.markers, prefix.depth) for prefix in visit.path), common]
+            reaches = [
+                (prefix, visit.tokens_through(depth)) for prefix, depth in zip(prefixes, depths, strict=True)
+            ]
+            rescued, warms = self._settle_refreshes(visit, reaches, model)
+        return Credit(rescued, saving(request.lane.terms, rescued), warms) if rescued else NO_CREDIT
+
+    def _settle_refreshes(
+        self, visit: Visit, reaches: list[tuple[Prefix, int]], model: ReturnModel
     ) -> tuple[int, int]:
         """Compares what was read with what real traffic alone would have left in the cache."""
         oldest = visit.at - model.ttl
-        baseline = kept = expired = 0
-        for prefix, tokens in zip(prefixes, reach, strict=True):
+        baseline = kept = expired = useful = 0
+        for prefix, tokens in reaches:
             if prefix.real >= oldest:
                 baseline = max(baseline, tokens)
             elif prefix.warmed >= oldest:
                 kept = max(kept, tokens)
-            elif prefix.fresh > NEVER:
+            elif NEVER < prefix.fresh < oldest:
                 expired = max(expired, tokens)
-        if read is not None and not kept and expired - baseline >= visit.request.lane.terms.min_tokens > 0:
-            model.saw_expiry(min(1.0, max(0, expired - read) / (expired - baseline)))
-        rescued = max(0, min(read or 0, kept) - baseline)
-        useful = 0
-        for prefix, tokens in zip(prefixes, reach, strict=True):
-            if prefix.unpaid:
-                # Refreshes sent during a slow reply are for the request after it.
-                later = min(prefix.unpaid, prefix.refreshes) if prefix is visit.conversation else 0
-                if rescued and tokens > baseline:
-                    useful += prefix.unpaid - later
-                else:
-                    self._refresher.wasted += prefix.unpaid - later
-                prefix.unpaid = later
+        lost = expired - baseline
+        if visit.read is not None and not kept and lost >= max(1, visit.request.lane.terms.min_tokens):
+            model.saw_expiry(min(1.0, max(0, expired - visit.read) / lost))
+        rescued = max(0, min(visit.read or 0, kept) - baseline)
+        for prefix, tokens in reversed(reaches):
+            # Refreshes sent during a slow reply are for the request after it.
+            later = min(prefix.unpaid, prefix.refreshes) if prefix is visit.conversation else 0
+            settled, prefix.unpaid = prefix.unpaid - later, later
+            if rescued and tokens > baseline:
+                useful += settled or (not useful and self._refresher.claim(prefix.warmed_by))
+            else:
+                self._refresher.wasted += settled
         return rescued, useful
 
-    @staticmethod
-    def _count(prefix: Prefix, at: float, ttl: float | None, missed: bool) -> None:
-        prefix.cold_writes += missed or not prefix.requests
-        prefix.pauses += ttl is not None and prefix.requests > 0 and at - prefix.real > ttl
-        prefix.requests += 1
-        prefix.frequency = prefix.frequency_at(at) + 1
-        if at > prefix.real:
-            prefix.real = at
-            prefix.asked, prefix.fresh, prefix.used = (
-                max(prefix.asked, at),
-                max(prefix.fresh, at),
-                max(prefix.used, at),
+    def _learn(
+        self,
+        prefix: Prefix,
+        parent: Prefix | None,
+        reused_links: int,
+        links: int,
+        visit: Visit,
+        model: ReturnModel | None,
+        now: float,
+    ) -> bool:
+        """Ends a prefix's wait and begins its next. False if a later request has already done so."""
+        request, reused = visit.request, visit.tokens_through(reused_links)
+        newest = visit.at >= prefix.real
+        if newest and prefix.lane != request.lane:
+            self.drop_wait(prefix)
+            self._prompts.release(prefix, "its cache terms changed")
+            prefix.lane = request.lane
+        if newest and model is not None and prefix.group >= 0:
+            shared = parent.tokens if parent else 0
+            share = (
+                (reused - shared) / (prefix.tokens - shared)
+                if shared < reused < prefix.tokens
+                else reused > shared
             )
-
-    def _open_wait(
-        self, prefix: Prefix, visit: Visit, usage: Usage | None, model: ReturnModel | None, now: float
-    ) -> None:
-        hold = visit.request.hold
+            model.end_wait(prefix.group, prefix.real, visit.at, share)
+        prefix.count(visit.at, visit.read is not None and 2 * visit.read < reused)
+        if not newest:
+            return False
+        prefix.length, prefix.tokens, prefix.group = links, visit.tokens_through(links), -1
         if prefix is not visit.conversation:
-            prefix.refreshes, prefix.lane = 0, visit.request.lane
-        elif hold == 0 or prefix.ended >= visit.at:
-            model = None
-        if model is None or prefix.tokens < prefix.lane.terms.min_tokens:
-            prefix.group = -1
-        else:
-            prefix.group = group_of(prefix, usage.stop if usage else "", hold is not None)
+            prefix.refreshes = 0
+        elif request.hold == 0 or prefix.called_off >= visit.at:
+            return True
+        if model is not None and prefix.tokens >= request.lane.terms.min_tokens:
+            prefix.group = group_of(prefix, visit.stop, request.hold is not None)
             model.begin_wait(prefix.group, visit.at, now)
+        return True
 
     def _refusal(self, visit: Visit, usage: Usage | None) -> str | None:
         """Why nothing of this request may be held."""
@@ -170,17 +217,15 @@ class Bookkeeper:
             return "it has no cheap, safe warm"
         if request.hold == 0:
             return "the client said that it will not return"
-        if visit.conversation.ended >= visit.at:
-            return "its session has ended"
-        if visit.revoked:
-            return "its credential was refused or removed"
+        if visit.conversation.called_off >= visit.at:
+            return visit.conversation.note
         terms = request.lane.terms
         if usage and usage.read_tokens == usage.write_tokens == 0 and terms.ttl and terms.write_price > 1:
             return "the provider did not cache it"
         return None
 
     def _keep_conversation(
-        self, visit: Visit, parent: Prefix | None, common: int, scale: float, refusal: str | None, now: float
+        self, visit: Visit, parent: Prefix | None, common: int, refusal: str | None, now: float
     ) -> None:
         request, conversation = visit.request, visit.conversation
         depth = conversation.length
@@ -188,44 +233,36 @@ class Bookkeeper:
         forks, conversation.fork = 0 < common == conversation.fork, common
         if forks and (request.lane.terms.ttl is None or self._refresher.policy.trims_forks):
             depth = min(depth, common)
-        if refusal is None and conversation.refreshes and conversation.note.startswith("its last refresh"):
-            refusal = conversation.note
         if refusal is None:
-            held = self._take(visit, depth, scale, request.hold)
+            held = visit.take(depth, request.hold)
             if (refusal := self._objection(conversation, held, parent, now)) is None:
-                self._hold(conversation, held, parent)
+                self._prompts.hold(conversation, held)
+                self._watch(conversation, held, parent)
                 return
         self._prompts.release(conversation, refusal, request.chain)
         if not conversation.unpaid and conversation.flying is None:
             self._refresher.timers.cancel(conversation)
 
     def _keep_shared(
-        self, prefix: Prefix, visit: Visit, parent: Prefix | None, scale: float, now: float
+        self, prefix: Prefix, visit: Visit, parent: Prefix | None, refusal: str | None, now: float
     ) -> None:
         held, depth = prefix.held, prefix.length
         if held is not None and held.depth == depth and now - held.since < self._prompts.max_seconds / 2:
             prefix.note = ""
-            if prefix.lane.terms.ttl is None:
-                self._refiller.note_use(
-                    prefix, prefix.tokens - (parent.tokens if parent and parent.held else 0)
+            self._watch(prefix, held, parent)
+            return
+        if refusal is None:
+            held = visit.take(depth, None)
+            if (refusal := self._objection(prefix, held, parent, now)) is None:
+                held.prompt, held.chain, held.tokens = (
+                    held.prompt.cut(depth),
+                    held.chain[:depth],
+                    held.tokens[:depth],
                 )
-            return
-        held = self._take(visit, depth, scale, None)
-        if (refusal := self._objection(prefix, held, parent, now)) is not None:
-            if prefix.held is None:
-                prefix.note = refusal
-            return
-        held.prompt, held.chain, held.tokens = held.prompt.cut(depth), held.chain[:depth], held.tokens[:depth]
-        self._hold(prefix, held, parent)
-
-    @staticmethod
-    def _take(visit: Visit, depth: int, scale: float, hold: float | None) -> Held:
-        request = visit.request
-        assert request.prompt is not None
-        key = visit.conversation.key
-        return Held(
-            request.prompt, request.chain, request.tokens, depth, scale, visit.at, key, request.opening, hold
-        )
+                self._prompts.hold(prefix, held)
+                self._watch(prefix, held, parent)
+        if refusal is not None and prefix.held is None:
+            prefix.note = refusal
 
     def _objection(self, prefix: Prefix, held: Held, parent: Prefix | None, now: float) -> str | None:
         if not held.depth:
@@ -237,10 +274,9 @@ class Bookkeeper:
             return candidate
         return None if self._refresher.policy.wants(candidate, now) else self._refresher.policy.refusal
 
-    def _hold(self, prefix: Prefix, held: Held, parent: Prefix | None) -> None:
-        self._prompts.hold(prefix, held)
-        if (ttl := prefix.lane.terms.ttl) is not None:
-            self._refresher.watch(prefix, ttl)
-        else:
+    def _watch(self, prefix: Prefix, held: Held, parent: Prefix | None) -> None:
+        if (ttl := prefix.lane.terms.ttl) is None:
             shared = parent.tokens if parent and parent.held else 0
             self._refiller.note_use(prefix, held.tokens_through(held.depth) - shared)
+        else:
+            self._refresher.watch(prefix, ttl)

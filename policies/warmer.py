@@ -6,9 +6,9 @@ from itertools import islice
 
 from msgspec import Struct
 
-from policies.events import Headroom, Lane, Ledger, PrefixKey, Request, Usage, Warm
+from policies.events import CacheTerms, Headroom, Lane, Ledger, PrefixKey, Request, Usage, Warm
 from policies.explanations import Explanation, explain
-from policies.prefixes import NEVER, Held, Prefix, PrefixIndex, stored_links
+from policies.prefixes import NEVER, Prefix, PrefixIndex, stored_links
 from policies.prompts import PromptStore
 from policies.refills import Refiller
 from policies.refreshes import REVIEWS_PER_TICK, Refresher, Verdict
@@ -20,6 +20,11 @@ from policies.warming.base import Policy
 __all__ = ["Credit", "Explanation", "Settings", "Verdict", "Visit", "Warmer"]
 
 MIN_PROTECTED = 100_000
+
+_NO_LANE = Lane("", "", "", "", CacheTerms())
+_UNTRACKED = Prefix((0, ""), _NO_LANE, 0, gone=True)
+_TOO_SHORT = Prefix((0, ""), _NO_LANE, 0, gone=True)
+"""Stands in for the conversation of a request that looks too short to be cached, at next to no cost."""
 
 
 class Settings(Struct, frozen=True):
@@ -105,45 +110,51 @@ class Warmer:
             # It keeps shared prefixes fresh like any other request, but adds nothing to what is known.
             for prefix in self._index.shared_along(request.chain, request.opening):
                 prefix.used = now
-            return Visit(request, now, [], Prefix(key, request.lane, 0, gone=True), 0)
-        path, conversation = self._index.enter(request, key)
+            return Visit(request, now, [], _UNTRACKED, 0)
+        if request.tokens[-1] < request.lane.terms.min_tokens and key not in self._index.entries:
+            visit = Visit(request, now, [], _TOO_SHORT, 0)
+            self._visits.add(visit)
+            return visit
+        return self._track(request, now)
+
+    def _track(self, request: Request, now: float) -> Visit:
+        path, conversation = self._index.enter(request, request.conversation)
         visit = Visit(request, now, path, conversation, self._index.splits, conversation.refreshes)
         self._visits.add(visit)
-        for prefix in path:
-            prefix.asked = prefix.used = now
-        conversation.asked = conversation.used = now
-        conversation.refreshes, conversation.flying, conversation.lane = 0, None, request.lane
+        for prefix in (*path, conversation):
+            if now >= prefix.asked:
+                prefix.asked = now
+            if now >= prefix.used:
+                prefix.used = now
+        conversation.refreshes, conversation.flying = 0, None
         ttl = request.lane.terms.ttl
-        if ttl is None:
-            self._refresher.timers.cancel(conversation)
-        elif request.prompt is not None and self._refresher.policy.warms and not conversation.gone:
+        holds = request.prompt is not None and self._refresher.policy.warms and not conversation.gone
+        if ttl is not None and holds and conversation.lane == request.lane:
             # A reply can take longer than the TTL, so a request can be refreshed before it is answered.
             depth = stored_links(request.markers, len(request.chain))
-            conversation.flying = visit.held = Held(
-                request.prompt,
-                request.chain,
-                request.tokens,
-                depth,
-                1.0,
-                now,
-                key,
-                request.opening,
-                request.hold,
-            )
+            conversation.flying = visit.held = visit.take(depth, request.hold)
             self._refresher.watch(conversation, ttl)
         return visit
 
     def finished(self, visit: Visit, usage: Usage | None, now: float, *, ok: bool) -> Credit:
+        request = visit.request
         self._visits.discard(visit)
+        if visit.conversation is _TOO_SHORT:
+            if not (
+                ok and usage and usage.input_tokens >= request.lane.terms.min_tokens
+            ) or self.is_protected(request):
+                return NO_CREDIT
+            visit = self._track(request, visit.at)  # The estimate was too low.
+            self._visits.discard(visit)
         conversation = visit.conversation
         if conversation.flying is visit.held:
             conversation.flying = None
         if not ok:
-            self._books.undo(visit, self._index.shared_along(visit.request.chain, visit.request.opening))
+            self._books.undo(visit, self._index.shared_along(request.chain, request.opening))
         if not ok or conversation.gone:
             return NO_CREDIT
         if visit.splits != self._index.splits or (visit.path and visit.path[-1].gone):
-            visit.path = self._index.shared_along(visit.request.chain, visit.request.opening)
+            visit.path = self._index.shared_along(request.chain, request.opening)
         return self._books.record(visit, usage, now)
 
     def refreshes(
@@ -204,10 +215,15 @@ class Warmer:
         """Stops warming a session's conversations, and returns how many it has."""
         why = "its session has ended"
         conversations = self._index.in_session(scope, session)
+        for visit in self._visits:
+            if visit.conversation is _TOO_SHORT and (visit.request.lane.scope, visit.request.session) == (
+                scope,
+                session,
+            ):
+                visit.conversation = _UNTRACKED
         for conversation in conversations:
-            conversation.ended = now
             self._books.drop_wait(conversation)
-            self._refresher.stop(conversation, why)
+            self._refresher.call_off(conversation, why)
             for prefix in self._prompts.taken_from(conversation.key):
                 if prefix.depth >= conversation.depth or not self._refresher.policy.outlives_sessions:
                     self._prompts.release(prefix, why)
@@ -218,9 +234,12 @@ class Warmer:
         for prefix in self._prompts.in_scope(scope):
             self._refresher.stop(prefix, why)
         for visit in self._visits:
-            if visit.request.lane.scope == scope:
-                visit.revoked = True
-                self._refresher.stop(visit.conversation, why)
+            if visit.request.lane.scope != scope:
+                continue
+            if visit.conversation.gone:
+                visit.conversation = _UNTRACKED
+            else:
+                self._refresher.call_off(visit.conversation, why)
 
     def explain(self, now: float, limit: int) -> list[Explanation]:
         """The hottest of the prefixes most recently used or held."""

@@ -1,19 +1,24 @@
 """Runs each policy on one trace, and checks the model against what a recording observed."""
 
+import sys
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from loadgen.reports import Arm, Calibration
+from gateway.errors import BadInput
+from loadgen.reports import Arm, Calibration, Report, describe
 from loadgen.simulate.budgets import Limits
 from loadgen.simulate.caches import ProviderCache
 from loadgen.simulate.run import Run
-from loadgen.simulate.workload import Overrides, add_hints, arrivals
-from loadgen.traces import Trace
+from loadgen.simulate.workload import DEFAULT_TERMS, Overrides, add_hints, arrivals
+from loadgen.traces import Trace, with_one_offs
 from policies.events import Usage
 from policies.warmer import Settings, Warmer
-from policies.warming import never_warms
+from policies.warming import DEFAULT_POLICY, LIVE_POLICIES, never_warms
 from policies.warming.oracle import Oracle
+
+POLICIES = (*LIVE_POLICIES, "oracle")
 
 
 class Conditions(Struct, frozen=True):
@@ -37,7 +42,7 @@ def simulate_arm(trace: Trace, policy: str, conditions: Conditions) -> Arm:
     return run.play(workload, complete=trace.complete)
 
 
-def reasons_not_to_warm(trace: Trace, policies: Sequence[str], overrides: Overrides) -> list[str]:
+def _reasons_not_to_warm(trace: Trace, policies: Sequence[str], overrides: Overrides) -> list[str]:
     lanes = {arrival.request.lane for arrival in arrivals(trace, overrides)}
     return sorted(
         {
@@ -49,7 +54,7 @@ def reasons_not_to_warm(trace: Trace, policies: Sequence[str], overrides: Overri
     )
 
 
-def calibrate(trace: Trace) -> Calibration | None:
+def _calibrate(trace: Trace) -> Calibration | None:
     """Bills a recording's real requests in the model, with the warms that the gateway really sent."""
     real = [request.recorded for request in trace.requests if request.recorded]
     if not real:
@@ -73,3 +78,43 @@ def calibrate(trace: Trace) -> Calibration | None:
         if simulated > unchecked
         else Calibration(simulated + unchecked, None)
     )
+
+
+def policies_named(given: list[str] | None) -> list[str]:
+    names = [name.strip() for each in given or [DEFAULT_POLICY] for name in each.split(",") if name.strip()]
+    for name in names or [""]:
+        if name not in POLICIES:
+            raise BadInput(f"--policy: unknown policy {name!r}; choose from {', '.join(POLICIES)}")
+    return list(dict.fromkeys(["demand-only", *names]))
+
+
+def _without_engines(trace: Trace) -> Trace:
+    kept = [request for request in trace.requests if not request.recorded or request.recorded.terms.ttl]
+    if not kept:
+        raise BadInput(f"{trace.name}: recorded on an engine, which has no TTL or bill; give --replicas N")
+    if left_out := len(trace.requests) - len(kept):
+        note = f"{left_out:,} requests went to engines, which have no bill, and are left out; see --replicas."
+        return replace(trace, requests=kept, notes=[*trace.notes, note])
+    return trace
+
+
+def simulate_provider(trace: Trace, policies: list[str], conditions: Conditions, one_offs: int) -> Report:
+    trace = _without_engines(trace)
+    calibration = _calibrate(trace)
+    trace = with_one_offs(trace, one_offs, conditions.seed)
+    notes = [*trace.notes, *_reasons_not_to_warm(trace, policies, conditions.overrides)]
+    if conditions.hints:
+        notes.append(
+            f"{conditions.hints:.0%} of conversations report their end with their last request."
+            " That is an upper bound, since people leave sessions open."
+        )
+    arms = []
+    for name in policies:
+        if sys.stderr.isatty():
+            print(f"Simulating {name} on {len(trace.requests):,} requests", file=sys.stderr)
+        arms.append(simulate_arm(trace, name, conditions))
+    first = trace.requests[0].recorded
+    ttl = conditions.overrides.apply(first.terms if first else DEFAULT_TERMS).ttl
+    limits = conditions.limits
+    setting = describe(trace, cache_ttl=ttl, rpm=limits.rpm, tpm=limits.tpm)
+    return Report(evidence="simulated", arms=arms, setting=setting, calibration=calibration, notes=notes)

@@ -1,21 +1,13 @@
 """`loadgen simulate`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from msgspec.structs import replace
 
 from gateway.errors import BadInput
-from loadgen.reports import Report, describe, emit
-from loadgen.simulate.arms import Conditions, calibrate, reasons_not_to_warm, simulate_arm
-from loadgen.simulate.budgets import Limits
-from loadgen.simulate.workload import DEFAULT_TERMS, Overrides
-from loadgen.traces import Trace, read_trace, with_one_offs
-from policies.warming import DEFAULT_POLICY, LIVE_POLICIES
+from loadgen.flags import check_ranges
 
-POLICIES = (*LIVE_POLICIES, "oracle")
 RECORDED = "; a recording has its own"
 
 
@@ -28,7 +20,7 @@ def simulate(
     trace: Annotated[Path, typer.Argument(help="A recording, or any trace that replay reads.")],
     policy: Annotated[
         list[str] | None,
-        typer.Option(help=f"Any of {', '.join(POLICIES)}, with commas. Default: {DEFAULT_POLICY}."),
+        typer.Option(help="Any of learned (the default), ranked, fixed, long-ttl and oracle, with commas."),
     ] = None,
     cache_ttl: Annotated[float | None, typer.Option(help=f"Seconds. Default: 300{RECORDED}.")] = None,
     read_price: Annotated[
@@ -56,8 +48,15 @@ def simulate(
     restart: Annotated[list[float] | None, _engines("Restart a replica at this second.")] = None,
 ) -> None:
     """Work out what each policy would cost on a trace, with no upstream and no waiting."""
-    policies = _policies(policy or [DEFAULT_POLICY])
-    for flag, value, least, most in (
+    # These load Numba, which `loadgen --help` should not wait for.
+    from loadgen.reports import emit
+    from loadgen.simulate.arms import Conditions, policies_named, simulate_provider
+    from loadgen.simulate.budgets import Limits
+    from loadgen.simulate.workload import Overrides
+    from loadgen.traces import read_trace, with_one_offs
+
+    policies = policies_named(policy)
+    check_ranges(
         ("--cache-ttl", cache_ttl, 0.1, 1e7),
         ("--read-price", read_price, 0, 1000),
         ("--write-price", write_price, 0, 1000),
@@ -65,9 +64,7 @@ def simulate(
         ("--tpm", tpm, 1, 1e12),
         ("--warm-tpm", warm_tpm, 0, 1e12),
         ("--hints", hints, 0, 1),
-    ):
-        if value is not None and not least <= value <= most:
-            raise BadInput(f"{flag}: {value:g} is outside {least:g} to {most:g}")
+    )
     conditions = Conditions(
         Overrides(cache_ttl, read_price, write_price), Limits(rpm, tpm, warm_tpm), hints, seed
     )
@@ -77,7 +74,7 @@ def simulate(
         )
     loaded = read_trace(trace, block_size=block_size, session_spacing=session_spacing)
     if replicas is None:
-        report = _on_provider(_without_engines(loaded), policies, conditions, one_offs)
+        report = simulate_provider(loaded, policies, conditions, one_offs)
     else:
         from loadgen.fleet.simulate import FleetSetup, simulate_fleet
 
@@ -92,42 +89,3 @@ def simulate(
         )
         report = simulate_fleet(with_one_offs(loaded, one_offs, seed), policies, setup)
     emit(report, as_json=as_json, html=html)
-
-
-def _policies(given: list[str]) -> list[str]:
-    names = [name.strip() for each in given for name in each.split(",") if name.strip()]
-    for name in names or [""]:
-        if name not in POLICIES:
-            raise BadInput(f"--policy: unknown policy {name!r}; choose from {', '.join(POLICIES)}")
-    return list(dict.fromkeys(["demand-only", *names]))
-
-
-def _without_engines(trace: Trace) -> Trace:
-    kept = [request for request in trace.requests if not request.recorded or request.recorded.terms.ttl]
-    if not kept:
-        raise BadInput(f"{trace.name}: recorded on an engine, which has no TTL or bill; give --replicas N")
-    if left_out := len(trace.requests) - len(kept):
-        note = f"{left_out:,} requests went to engines, which have no bill, and are left out; see --replicas."
-        return replace(trace, requests=kept, notes=[*trace.notes, note])
-    return trace
-
-
-def _on_provider(trace: Trace, policies: list[str], conditions: Conditions, one_offs: int) -> Report:
-    calibration = calibrate(trace)
-    trace = with_one_offs(trace, one_offs, conditions.seed)
-    notes = [*trace.notes, *reasons_not_to_warm(trace, policies, conditions.overrides)]
-    if conditions.hints:
-        notes.append(
-            f"{conditions.hints:.0%} of conversations report their end with their last request."
-            " That is an upper bound, since people leave sessions open."
-        )
-    arms = []
-    for name in policies:
-        if sys.stderr.isatty():
-            print(f"Simulating {name} on {len(trace.requests):,} requests", file=sys.stderr)
-        arms.append(simulate_arm(trace, name, conditions))
-    first = trace.requests[0].recorded
-    ttl = conditions.overrides.apply(first.terms if first else DEFAULT_TERMS).ttl
-    limits = conditions.limits
-    setting = describe(trace, cache_ttl=ttl, rpm=limits.rpm, tpm=limits.tpm)
-    return Report(evidence="simulated", arms=arms, setting=setting, calibration=calibration, notes=notes)

@@ -5,6 +5,9 @@ from msgspec import Struct
 from policies.events import CacheTerms, Headroom, Ledger
 from policies.prefixes import Prefix
 
+MAX_QUOTAS = 1024
+"""Clients that bring their own keys each have a quota, so what is kept for each needs a bound."""
+
 
 class Candidate(Struct, gc=False):
     """A prefix that the hard rules allow to be refreshed. Costs are in uncached-token units."""

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from policies.events import Headroom, PrefixKey
 from policies.prefixes import FREQUENCY_SECONDS
 from policies.scheduler import choose
-from policies.warming.base import Candidate, Policy
+from policies.warming.base import MAX_QUOTAS, Candidate, Policy
 
 MAX_RANKED = 1024
 """Only this many of a quota's most recent candidates are compared, which bounds a tick's work."""
@@ -36,7 +36,9 @@ class Ranked(Policy):
             return 0.0
         density = max(1, prefix.requests) / max(1, prefix.cold_writes)
         value = score(max(prefix.frequency_at(now), 1e-9), candidate.tokens, density)
-        recent = self._recent.setdefault(prefix.lane.quota, OrderedDict())
+        recent = self._recent[prefix.lane.quota] = self._recent.pop(prefix.lane.quota, OrderedDict())
+        if len(self._recent) > MAX_QUOTAS:
+            del self._recent[next(iter(self._recent))]
         recent[prefix.key] = value, candidate.tokens, now
         recent.move_to_end(prefix.key)
         if len(recent) > MAX_RANKED:
