@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 from collections import Counter
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -38,12 +38,15 @@ class ArmRun:
     results: list[Result]
     """One for each request of the trace, in its order."""
     cache_ttl: float | None
+    missed_refreshes: int = 0
     warnings: Counter[str] = field(default_factory=Counter)
-    """The gateway's, by event."""
+    """The gateway's."""
 
 
 class _LogLine(msgspec.Struct):
     event: str
+    warning: str | None = None
+    reason: str | None = None
 
 
 @dataclass
@@ -158,7 +161,11 @@ class Runner:
         if not provider:
             arm.quota_violations = status.totals.quota_violations if status else None
         _credit_warms(arm, status.totals if status else None)
-        return ArmRun(arm, results, prices[results[0].model].terms.ttl)
+        missed = sum(
+            row.warm == "refresh" and row.read_tokens is not None and 2 * row.read_tokens < row.input_tokens
+            for row in rows
+        )
+        return ArmRun(arm, results, prices[results[0].model].terms.ttl, missed)
 
     def _terms(self) -> CacheTerms:
         """For a model that the gateway recorded nothing of."""
@@ -201,9 +208,9 @@ def _without_files(meter: Meter, *files: Path) -> Resources | None:
 
 
 def _warnings(log: Path) -> Counter[str]:
-    lines = log.read_bytes().splitlines()
-    return Counter(
-        msgspec.json.decode(line, type=_LogLine).event
-        for line in lines
-        if line.startswith(b'{"') and line.endswith(b"}")
-    )
+    warnings: Counter[str] = Counter()
+    for raw in log.read_bytes().splitlines():
+        with suppress(msgspec.DecodeError):
+            line = msgspec.json.decode(raw, type=_LogLine)
+            warnings[line.warning or line.reason or line.event] += 1
+    return warnings

@@ -158,7 +158,7 @@ def price_overrides(options: Options) -> dict[str, float]:
         return given
     usual = CacheTerms()
     plain = {"read_price": usual.read_price, "write_price": usual.write_price, "output_price": 0.0}
-    return plain | {"min_tokens": round(usual.min_tokens * options.scale)} | given
+    return plain | {"min_tokens": 0} | given
 
 
 def gateway_config(options: Options, policy: str, urls: Sequence[str], recording: Path) -> dict[str, object]:
@@ -179,6 +179,7 @@ def gateway_config(options: Options, policy: str, urls: Sequence[str], recording
         "time_scale": options.speed,
         "record": str(recording),
         "log_level": "warning",
+        "warm_client_keys": True,  # No key is sent, so this only silences the reminder.
         "upstreams": [{**upstream, **options.upstream_config}],
         **options.gateway_config,
     }

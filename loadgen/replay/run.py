@@ -19,6 +19,7 @@ from loadgen.traces import Trace
 
 TOLERATED_LAG_SECONDS = 0.1
 LONGEST_ERROR = 200
+MOST_GATEWAY_WARNINGS = 3
 
 
 @dataclass
@@ -45,7 +46,7 @@ async def run_replay(trace: Trace, options: Options, hooks: Hooks | None = None)
     runs = []
     for policy in [None] if options.target else options.policies:
         runs.append(await (runner.through_gateway(policy) if policy else runner.at_target()))
-        for warning in _warnings(runs[-1]):
+        for warning in _warnings(runs[-1], options.speed):
             notes.append(f"{runs[-1].arm.name}: {warning}")
             console.print(f"warning: {notes[-1]}")
 
@@ -79,16 +80,15 @@ def _setting_notes(asked: Options, options: Options, simulated: bool) -> Iterato
             yield "--speed does not reach the upstream: its TTL and limits keep their own clock."
 
 
-def _warnings(run: ArmRun) -> Iterator[str]:
+def _warnings(run: ArmRun, speed: float) -> Iterator[str]:
     lag = float(np.percentile([result.lag for result in run.results], 99))
     if lag > TOLERATED_LAG_SECONDS:
         yield f"the generator fell behind by {duration(lag)} at p99, which latencies include; lower --speed."
     if errors := Counter(result.error for result in run.results if result.error):
         commonest = " ".join(errors.most_common(1)[0][0][:LONGEST_ERROR].split())
         yield f"{errors.total():,} requests failed, most often with {commonest!r}."
-    if run.warnings:
-        yield (
-            "the gateway logged "
-            + ", ".join(f"{event} ({count:,})" for event, count in run.warnings.items())
-            + "."
-        )
+    if run.missed_refreshes:
+        advice = "; at this --speed, a busy machine can make them late" if speed > 1 else ""
+        yield f"{run.missed_refreshes:,} refreshes found their prefix gone{advice}."
+    for warning, _ in run.warnings.most_common(MOST_GATEWAY_WARNINGS):
+        yield f"the gateway warned: {warning}."
