@@ -93,6 +93,7 @@ async def measure(engine: Engine, folder: Path) -> Outcome:
         model=MODEL,
         label=recipe.label,
         max_output=4,
+        gateway_config={"warm_client_keys": True},
         upstream_config={"pool": {"shared_tier_tokens": recipe.shared_tier_tokens}},
     )
     hooks = Hooks(

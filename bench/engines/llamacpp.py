@@ -83,7 +83,13 @@ def _load() -> str:
 
 async def _run(mooncake: Trace | None, short: bool, folder: Path) -> bool:
     async with Engine("llamacpp", folder) as engine:
-        options = Options(upstreams=[engine.url], kind="llamacpp", model=MODEL, max_output=4)
+        options = Options(
+            upstreams=[engine.url],
+            kind="llamacpp",
+            model=MODEL,
+            max_output=4,
+            gateway_config={"warm_client_keys": True},
+        )
         passed = await _churn(engine, options, folder, short)
         if mooncake is not None:
             return await _mooncake(engine, options, mooncake) and passed

@@ -27,7 +27,7 @@ from loadgen.traces import Trace, read_trace
 REPLICAS, CACHE_TOKENS, PREFILL_RATE = 8, 1_000_000, 6_000
 SCALE = 0.25
 """Prompts, caches and the prefill rate all shrink by this, which keeps the queues and spares the CPU."""
-SMG_FLAGS = {"smg": [], "smg, tuned": ["--balance-abs-threshold", "2", "--cache-threshold", "0.3"]}
+SMG_FLAGS = {"smg": [], "smg, tuned": ["--balance-abs-threshold", "1"]}
 
 
 @asynccontextmanager

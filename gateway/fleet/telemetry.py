@@ -20,10 +20,11 @@ _TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 # An engine's page is mostly histograms, which would cost milliseconds to parse.
 _WANTED = re.compile(
-    rb"\n((?:vllm:(?:num_requests_running|num_requests_waiting|cache_config_info|prompt_tokens_total)"
-    rb"|sglang:(?:num_running_reqs|num_queue_reqs|max_total_num_tokens|hicache_host_total_tokens"
-    rb"|prompt_tokens_total)|llamacpp:(?:requests_processing|requests_deferred|prompt_tokens_total)"
-    rb"|process_start_time_seconds)[ {][^\n]{1,8192})(?![^\n])"
+    rb"\n((?:(?:vllm|sglang|llamacpp):(?:"
+    rb"num_requests_running|num_requests_waiting|num_running_reqs|num_queue_reqs|requests_processing"
+    rb"|requests_deferred|cache_config_info|max_total_num_tokens|hicache_host_total_tokens"
+    rb"|prompt_tokens_total|generation_tokens_total|n_decode_total"
+    rb")|process_start_time_seconds)[ {][^\n]{1,8192})(?![^\n])"
 )
 
 
@@ -64,6 +65,7 @@ def _vllm(samples: _Samples) -> Telemetry:
         block_tokens=setting("block_size") or None,
         started=samples.largest("process_start_time_seconds"),
         prompt_tokens=samples.total("vllm:prompt_tokens_total"),
+        decoded=samples.total("vllm:generation_tokens_total"),
     )
 
 
@@ -73,6 +75,7 @@ def _sglang(samples: _Samples) -> Telemetry:
         cache_tokens=samples.largest("sglang:max_total_num_tokens") or None,
         host_tokens=samples.largest("sglang:hicache_host_total_tokens") or None,
         prompt_tokens=samples.total("sglang:prompt_tokens_total"),
+        decoded=samples.total("sglang:generation_tokens_total"),
     )
 
 
@@ -80,6 +83,7 @@ def _llamacpp(samples: _Samples) -> Telemetry:
     return Telemetry(
         requests=samples.total("llamacpp:requests_processing", "llamacpp:requests_deferred"),
         prompt_tokens=samples.total("llamacpp:prompt_tokens_total"),
+        decoded=samples.total("llamacpp:n_decode_total"),
     )
 
 

@@ -1,6 +1,7 @@
 """One replica as the gateway sees it: its health, its load and its cache."""
 
 import math
+from collections import deque
 
 from msgspec import Struct, structs
 
@@ -9,6 +10,8 @@ from policies.fleet.settings import PoolSettings
 
 FAILURES_TO_EJECT = 3
 PROBES_TO_EJECT = 2
+READINGS_TO_GO_STALE = 60
+"""A busy engine moves some counter, so this many equal readings mean that its gauges are stuck."""
 REQUEST_TOKENS = 128
 """The prefill work that a request in flight is worth, since its decoding slows every batch."""
 _FIRST_EJECTION_SECONDS = 2.0
@@ -29,6 +32,8 @@ class Telemetry(Struct, frozen=True):
     """Changes only with a restart."""
     prompt_tokens: float | None = None
     """A counter, which falls only with a restart."""
+    decoded: float | None = None
+    """A counter that rises while the engine generates."""
 
 
 class Replica:
@@ -53,6 +58,10 @@ class Replica:
         self.unfinished_refill: int | None = None
         self.nothing_to_refill_at = -math.inf
         self._told = Telemetry()
+        self._reading = Telemetry()
+        self._equal_readings = 0
+        self._start_times: deque[float] = deque(maxlen=64)
+        self._counter_at_restart = math.inf
         self._queue_moved = 0.0
         self._busiest = 0
         self._failures = 0
@@ -126,12 +135,12 @@ class Replica:
     def observe(self, reading: Telemetry) -> None:
         """Sizes outlast a reading that lacks them. A load does not."""
         old = self._told
-        self.foreign_requests = max(0, (reading.requests or 0) - self._busiest)
+        self._equal_readings = self._equal_readings + 1 if reading == self._reading else 0
+        self._reading = reading
+        reported = (reading.requests or 0) if self._equal_readings < READINGS_TO_GO_STALE else 0
+        self.foreign_requests = max(0, reported - self._busiest)
         self._busiest = self.in_flight + self.refilling
-        if reading.started is not None and old.started is not None:
-            if reading.started != old.started:
-                self.restarted()
-        elif reading.prompt_tokens is not None and reading.prompt_tokens < (old.prompt_tokens or 0):
+        if self._is_new_process(reading):
             self.restarted()
         self._told = Telemetry(
             cache_tokens=reading.cache_tokens or old.cache_tokens,
@@ -155,6 +164,18 @@ class Replica:
         if tokens >= _TIMED_PREFILL_TOKENS and seconds > 0:
             rate = tokens / seconds
             self.prefill_rate = max(rate, 0.8 * (self.prefill_rate or rate) + 0.2 * rate)
+
+    def _is_new_process(self, reading: Telemetry) -> bool:
+        """Behind a load balancer, readings alternate between old processes. That is no restart."""
+        if reading.started is not None and reading.started not in self._start_times:
+            self._start_times.append(reading.started)
+            if self._told.started is not None:
+                return True
+        counter = reading.prompt_tokens
+        if counter is None or counter >= (self._told.prompt_tokens or 0):
+            return False
+        lowest, self._counter_at_restart = self._counter_at_restart, min(self._counter_at_restart, counter)
+        return counter < lowest or counter == 0
 
     def _describe_cache(self) -> None:
         settings, told = self._settings, self._told

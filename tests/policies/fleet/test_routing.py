@@ -149,3 +149,20 @@ def test_a_restart_is_counted_once(before, outage, after, restarts, health_first
     for step in steps if health_first else reversed(steps):
         step()
     assert replica.restarts == restarts
+
+
+@pytest.mark.parametrize("started", [(None, None), (1, 2)])
+def test_two_engines_behind_one_address_are_not_an_endless_restart(started):
+    (replica,) = World().pool.replicas
+    for second in range(50):
+        replica.observe(Telemetry(started=started[0], prompt_tokens=9_000 + second))
+        replica.observe(Telemetry(started=started[1], prompt_tokens=500))
+    assert replica.restarts <= 2
+
+
+@pytest.mark.parametrize(("generating", "believed"), [(True, 3), (False, 0)])
+def test_a_gauge_that_is_stuck_gives_way_to_our_own_count(generating, believed):
+    (replica,) = World().pool.replicas
+    for second in range(100):
+        replica.observe(Telemetry(requests=3, prompt_tokens=900, decoded=second * generating))
+    assert replica.foreign_requests == believed
