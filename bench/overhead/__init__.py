@@ -1,0 +1,1 @@
+"""What a request costs in warmgate, beside a bare proxy, smg and LiteLLM."""

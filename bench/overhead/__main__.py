@@ -1,0 +1,74 @@
+"""`python -m bench.overhead`."""
+
+import os
+import resource
+import shlex
+import sys
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import uvloop
+from typer import Option
+
+from bench.overhead import memory, prefixes
+from bench.overhead.cases import CASES
+from bench.overhead.rig import PROXIES, build_rig
+from bench.overhead.speed import Comparison
+from bench.overhead.targets import Target
+from bench.tables import markdown
+from gateway.errors import BadInput, run_command
+
+PARTS = (*CASES, "prefixes", "memory")
+
+
+def _chosen(text: str, known: Collection[str], flag: str) -> list[str]:
+    names = text.split(",")
+    if unknown := set(names).difference(known):
+        raise BadInput(f"{flag}: {min(unknown)!r} is not one of {', '.join(known)}")
+    return list(dict.fromkeys(names))
+
+
+def main(
+    proxies: Annotated[str, Option(help="Which to compare.")] = ",".join(PROXIES),
+    cases: Annotated[str, Option(help="What to measure.")] = ",".join(PARTS),
+    rounds: Annotated[int, Option(min=1, max=1000, help="Turns that each proxy gets at each case.")] = 5,
+    seconds: Annotated[float, Option(min=0.1, max=600, help="The length of a turn.")] = 1.0,
+    latency: Annotated[bool, Option(help="Also measure latency at a fixed rate.")] = True,
+    min_tokens: Annotated[
+        int, Option(min=0, help="warmgate's shortest cached prompt. At 1024 it does not track one of 2 KB.")
+    ] = 256,
+    python: Annotated[
+        str | None, Option(help="Run warmgate with this, such as 'python -m cProfile -o warmgate.prof'.")
+    ] = None,
+) -> None:
+    """Measure warmgate's overhead beside other proxies, and print it as Markdown."""
+    parts, names = _chosen(cases, PARTS, "--cases"), _chosen(proxies, PROXIES, "--proxies")
+    interpreter = shlex.split(python) if python else [sys.executable]
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 16 * memory.STREAMS), most_files))
+
+    async def measure(folder: Path) -> list[Target]:
+        targets = []
+        async with build_rig(folder, interpreter, min_tokens) as rig:
+            if compared := [part for part in parts if part in CASES]:
+                comparison = Comparison(rig, names, compared)
+                await comparison.run(rounds, seconds, latency)
+                print(comparison.table(), flush=True)
+                targets += comparison.targets()
+            if "prefixes" in parts:
+                targets += await prefixes.measure(rig, 2 * rounds, seconds)
+            if "memory" in parts:
+                targets += await memory.measure(rig)
+        return targets
+
+    with tempfile.TemporaryDirectory() as folder:
+        targets = uvloop.run(measure(Path(folder)))
+    print(markdown(["measure", "target", "result", "verdict"], map(Target.row, targets)))
+    print(f"{os.cpu_count()} cores, load average {os.getloadavg()[1]:.1f}; the upstream is a stub.")
+
+
+if __name__ == "__main__":
+    run_command(lambda: typer.run(main))

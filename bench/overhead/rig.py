@@ -1,0 +1,97 @@
+"""The stub, Redis, and each proxy as it is set up for measuring."""
+
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.overhead.load import CLIENT_KEY
+from bench.overhead.stub import MODEL
+from bench.servers import run_litellm, run_redis, run_server, run_smg
+from gateway.callers import hash_of
+from loadgen.replay.processes import Server, free_port
+
+PROXIES = {"warmgate": "warmgate", "bare": "bare aiohttp", "smg": "smg", "litellm": "LiteLLM"}
+BRIEF_MODEL, BRIEF_TTL = "brief", 10
+
+Running = AbstractAsyncContextManager[Server]
+
+_WARMGATE = """
+port = {port}
+policy = "learned"
+redis = {{ url = "{redis}", namespace = "bench-{port}" }}
+warming = {{ {warming} }}
+tenants = [{{ name = "bench", key_hashes = ["{key_hash}"] }}]
+
+[[upstreams]]
+urls = ["{upstream}"]
+api_key_env = "BENCH_UPSTREAM_KEY"
+rpm = 100_000_000
+tpm = 1_000_000_000_000
+model = [
+  {{ match = "{brief_model}", min_tokens = {min_tokens}, cache_ttl = {brief_ttl} }},
+  {{ match = "*", min_tokens = {min_tokens} }},
+]
+"""
+
+
+@dataclass(frozen=True)
+class Rig:
+    folder: Path
+    stub: Server
+    second_stub_url: str
+    redis: Server
+    python: Sequence[str]
+    """What runs warmgate: the interpreter, alone or with a profiler."""
+    min_tokens: int
+
+    def start(self, proxy: str) -> Running:
+        return {"warmgate": self.warmgate, "bare": self._bare, "smg": self._smg, "litellm": self._litellm}[
+            proxy
+        ]()
+
+    def warmgate(self, **warming: int) -> Running:
+        port = free_port()
+        path = self.folder / f"warmgate-{port}.toml"
+        path.write_text(
+            _WARMGATE.format(
+                port=port,
+                redis=self.redis.url,
+                warming=", ".join(f"{name} = {value}" for name, value in warming.items()),
+                key_hash=hash_of(CLIENT_KEY),
+                upstream=self.stub.url,
+                min_tokens=self.min_tokens,
+                brief_model=BRIEF_MODEL,
+                brief_ttl=BRIEF_TTL,
+            ),
+            encoding="utf-8",
+        )
+        command = [*self.python, "-m", "gateway", "serve", "--config", path]
+        environment = {"BENCH_UPSTREAM_KEY": "unused"}
+        return run_server(command, port, path.with_suffix(".log"), "/readyz", environment=environment)
+
+    def _bare(self) -> Running:
+        port = free_port()
+        command = [sys.executable, "-m", "bench.overhead.bare", port, self.stub.url]
+        return run_server(command, port, self.folder / "bare.log")
+
+    def _smg(self) -> Running:
+        """Two workers, so that it has a choice to make by prefix."""
+        return run_smg([self.stub.url, self.second_stub_url], self.folder)
+
+    def _litellm(self) -> Running:
+        deployment = {"model": "openai/gpt-4o-mini", "api_base": f"{self.stub.url}/v1", "api_key": "unused"}
+        config = {
+            "model_list": [{"model_name": MODEL, "litellm_params": deployment}],
+            "general_settings": {"master_key": CLIENT_KEY},
+        }
+        return run_litellm(config, self.folder)
+
+
+@asynccontextmanager
+async def build_rig(folder: Path, python: Sequence[str], min_tokens: int) -> AsyncIterator[Rig]:
+    second_port, port = free_port(), free_port()
+    command = [sys.executable, "-m", "bench.overhead.stub", second_port, port]
+    async with run_server(command, port, folder / "stub.log") as stub, run_redis(folder) as redis:
+        yield Rig(folder, stub, f"http://127.0.0.1:{second_port}", redis, python, min_tokens)

@@ -1,0 +1,110 @@
+"""An upstream that costs next to nothing, so that the cores are left to the proxy under test.
+
+A request ends with a tag, `@@MODE-NUMBER@@`. The reply repeats it, and the mode picks the kind of reply.
+"""
+
+import asyncio
+import re
+import sys
+from contextlib import suppress
+
+import uvloop
+
+MODEL = "bench"
+BYTES_A_TOKEN = 4
+WORD = b"lorem"
+CHUNKS = 100
+CHUNK_SECONDS = 0.005
+FLOOD_CHUNKS, FLOOD_WORDS = 8_000, 800
+
+_TAG = re.compile(rb"@@(\w+)-\d+@@")
+_CONVERSATION = re.compile(rb"##\d+##")
+_LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
+_MODELS = b'{"object":"list","data":[{"id":"bench","object":"model"}],"model_path":"bench"}'
+_OPENING = b'{"id":"chatcmpl-0123456789abcdefghijklmn","created":1700000000,"model":"bench","object":'
+_COMPLETION = _OPENING + (
+    b'"chat.completion","choices":[{"index":0,"message":{"role":"assistant","content":"%s"},'
+    b'"finish_reason":"stop"}],"usage":%s}'
+)
+_USAGE = (
+    b'{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d,'
+    b'"prompt_tokens_details":{"cached_tokens":%d}}'
+)
+_JSON_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+_STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+def _event(data: bytes) -> bytes:
+    return b"%x\r\ndata: %s\n\n\r\n" % (len(data) + 8, data)
+
+
+def _chunk(choices: bytes, usage: bytes | None) -> bytes:
+    ending = b',"usage":' + usage if usage else b""
+    return _event(_OPENING + b'"chat.completion.chunk","choices":[%s]%s}' % (choices, ending))
+
+
+class Stub:
+    def __init__(self) -> None:
+        self._seen: set[bytes] = set()
+        self._released = asyncio.Event()
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with suppress(asyncio.IncompleteReadError, ConnectionError, RuntimeError):
+            while True:
+                head = await reader.readuntil(b"\r\n\r\n")
+                length = _LENGTH.search(head)
+                body = await reader.readexactly(int(length[1])) if length else b""
+                if head.startswith(b"POST"):
+                    await self._complete(body, writer)
+                    continue
+                if head.startswith(b"GET /release "):
+                    self._released.set()
+                writer.write(_JSON_HEAD % len(_MODELS) + _MODELS)
+        writer.close()
+
+    async def _complete(self, body: bytes, writer: asyncio.StreamWriter) -> None:
+        found = _TAG.search(body, max(0, len(body) - 512))
+        tag, mode = found.group(0, 1) if found else (b"", b"whole")
+        if mode == b"whole" or b'"stream"' not in body:
+            reply = _COMPLETION % (tag + WORD * CHUNKS, self._usage(body))
+            writer.write(_JSON_HEAD % len(reply) + reply)
+        else:
+            await self._stream(tag, mode, self._usage(body) if b"include_usage" in body else None, writer)
+
+    def _usage(self, body: bytes) -> bytes:
+        """A conversation's first request is cold, and later ones read all but their last block."""
+        tokens, found = len(body) // BYTES_A_TOKEN, _CONVERSATION.search(body)
+        is_cold = found is not None and found[0] not in self._seen
+        if found:
+            self._seen.add(found[0])
+        return _USAGE % (tokens, CHUNKS, tokens + CHUNKS, 0 if is_cold else tokens // 32 * 32)
+
+    async def _stream(
+        self, tag: bytes, mode: bytes, usage: bytes | None, writer: asyncio.StreamWriter
+    ) -> None:
+        def delta(content: bytes, finish: bytes = b"null") -> bytes:
+            # Once usage is asked for, OpenAI puts a null one in every chunk.
+            choice = b'{"index":0,"delta":{%s},"finish_reason":%s}' % (content, finish)
+            return _chunk(choice, usage and b"null")
+
+        writer.write(_STREAM_HEAD + delta(b'"role":"assistant","content":"%s"' % tag))
+        chunks, words = (FLOOD_CHUNKS, FLOOD_WORDS) if mode == b"flood" else (CHUNKS, 1)
+        text = delta(b'"content":"%s"' % (WORD * words))
+        if mode == b"held":
+            await self._released.wait()
+        for _ in range(chunks):
+            await (asyncio.sleep(CHUNK_SECONDS) if mode == b"paced" else writer.drain())
+            writer.write(text)
+        last = _chunk(b"", usage) if usage else b""
+        writer.write(delta(b"", b'"stop"') + last + _event(b"[DONE]") + b"0\r\n\r\n")
+
+
+async def main(*ports: str) -> None:
+    stub = Stub()
+    for port in ports:
+        await asyncio.start_server(stub.serve, "127.0.0.1", int(port), limit=8 << 20, backlog=4096)
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    uvloop.run(main(*sys.argv[1:]))
