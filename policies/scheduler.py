@@ -61,6 +61,7 @@ def select(
     wanted = int(min(requests, count))
     per_token = 1 / tokens if 0 < tokens < math.inf else 0.0
     per_request = 1.0 if per_token == 0 else 1 / requests if requests < count else LEAST_SHARE
+    tokens = min(tokens, 1e300)  # So that an infinite cost never fits.
     chosen, batch = 0, min(wanted, FIRST_BATCH)
     last_rank, last_index = math.inf, -1
     # Each pass sorts only the next best batch. It takes another only if that left room in the budgets.
@@ -91,7 +92,7 @@ def select(
             _sink(ranks, order, base, end, 0, rank, index)
         for slot in range(base, base + size):
             if chosen < wanted and costs[order[slot]] <= tokens:
-                tokens -= costs[order[slot]] if tokens < math.inf else 0.0
+                tokens -= costs[order[slot]]
                 order[chosen] = order[slot]
                 chosen += 1
         if size < batch or base + size == count:
