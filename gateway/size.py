@@ -3,6 +3,7 @@
 from typing import Annotated
 
 import msgspec
+from rich import box
 from rich.console import Console
 from rich.table import Table
 from typer import Option
@@ -56,17 +57,18 @@ def _show(node: sizing.Node, result: sizing.Sizing) -> None:
     figures.add_row("Largest safe ratio", f"{result.largest_safe_ratio:g}")
     figures.add_row(
         "Reload",
-        f"{result.reload_seconds:.2f} s for a whole GPU pool at {node.pcie_gb_per_second:g} GB/s"
-        f" ({result.reload_tokens_per_second:,} tokens a second)",
+        f"{result.reload_seconds:.2f} s a GPU pool at {node.pcie_gb_per_second:g} GB/s"
+        f" ({result.reload_tokens_per_second:,} tokens/s)",
     )
-    options = Table("Option", "Concurrent tokens", "Cached tokens", "Host GB", "Risk", show_lines=True)
+    options = Table("Option", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in "Concurrent tokens", "Cached tokens", "Host GB":
+        options.add_column(heading, justify="right")
     for option in result.options:
-        name = option.name if option.fits else f"{option.name} (does not fit)"
         counts = option.concurrent_tokens, option.cached_tokens, option.host_gb
-        options.add_row(name, *(f"{count:,.0f}" for count in counts), option.risk)
+        options.add_row(option.name, *(f"{count:,.0f}" for count in counts))
     Console(highlight=False).print(figures, options)
     print(*result.notes, sep="\n")
     # Plain lines, since wrapped flags cannot be pasted.
-    for option in result.options:
-        if option.flags and option.fits:
-            print(f"\nFlags, {option.name}:\n  {option.flags}")
+    for option in result.options[1:]:
+        flags = option.flags if option.fits else "none, since it does not fit"
+        print(f"\n{option.name}\n  risk:  {option.risk}\n  flags: {flags}")

@@ -1,13 +1,14 @@
 """An upstream's replicas, with the loops that watch and refill them."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping
 from typing import Any
 
 import aiohttp
 from msgspec import Struct
+from yarl import URL
 
+from gateway import log
 from gateway.config import Upstream
 from gateway.fleet.dns import replica_urls
 from gateway.fleet.telemetry import ENGINES, Prober
@@ -15,8 +16,6 @@ from policies.events import Request, Usage, Warm
 from policies.fleet.pool import Pool, Ticket
 from policies.fleet.refills import Refill, Refiller
 from policies.fleet.replica import Replica
-
-log = logging.getLogger("warmgate.fleet")
 
 _REFILL_TICK_SECONDS = 0.25
 _SHORTEST_TICK_SECONDS = 0.02
@@ -97,8 +96,8 @@ class Fleet:
 
     @property
     def ready(self) -> bool:
-        now = self.clock()
-        return not self._engine or any(replica.healthy(now) for replica in self.pool.replicas)
+        """By probes alone: requests that make an engine fail must not take the gateway out of service."""
+        return not self._engine or any(replica.passes_probes for replica in self.pool.replicas)
 
     def status(self) -> list[ReplicaStatus]:
         now = self.clock()
@@ -193,7 +192,7 @@ class Fleet:
             if (found := await replica_urls(base)) and found != self._addresses.get(base):
                 self._addresses[base] = found
                 self.configure(self._config)
-                log.info("upstream %s now has %d replicas", self._config.name, len(self.pool.replicas))
+                log.info("replicas_changed", upstream=self._config.name, replicas=len(self.pool.replicas))
 
     def _prober(self) -> Prober:
         return Prober(self._config.kind, self._session, self.headers)
@@ -211,8 +210,8 @@ class Fleet:
             else:
                 replica.probe_failed(down=True)
         if replica.healthy(self.clock()) != was_healthy:
-            change = "ejected" if was_healthy else "readmitted"
-            log.warning("a replica of upstream %s was %s", self._config.name, change)
+            event = "replica_ejected" if was_healthy else "replica_readmitted"
+            log.warning(event, upstream=self._config.name, replica=URL(replica.url).host_port_subcomponent)
             self.offer_room()
 
     async def _read_telemetry(self, replica: Replica) -> None:
@@ -242,4 +241,4 @@ class _Tasks:
     def _ended(self, key: object) -> None:
         task = self._running.pop(key)
         if not task.cancelled() and (error := task.exception()):
-            log.error("a fleet task failed with %s", type(error).__name__)
+            log.error("fleet_task_failed", **log.describe(error))

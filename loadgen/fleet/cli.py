@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 from typer import Argument, Option
 
-from gateway.errors import BadInput
+from loadgen.flags import check_ranges
 
 if TYPE_CHECKING:
     from loadgen.fleet.curve import Curve
@@ -30,9 +30,10 @@ def curve(
     from loadgen.fleet.curve import hit_rate_curve
     from loadgen.traces import read_trace
 
-    for flag, tokens in [("--kv-tokens", kv_tokens), *(("--size", tokens) for tokens in size or ())]:
-        if tokens is not None and not 0 < tokens <= _LARGEST_TOKENS:
-            raise BadInput(f"{flag}: {tokens} is outside 1 to {_LARGEST_TOKENS:,}")
+    check_ranges(
+        ("--kv-tokens", kv_tokens, 1, _LARGEST_TOKENS),
+        *(("--size", tokens, 1, _LARGEST_TOKENS) for tokens in size or ()),
+    )
     rows = read_trace(trace, block_size=block_size, session_spacing=session_spacing)
     result = hit_rate_curve(rows, size or (), kv_tokens)
     if as_json:

@@ -11,6 +11,7 @@ from typing import cast, get_args
 from msgspec import Struct
 
 from gateway.errors import BadInput
+from loadgen.flags import check_ranges
 from loadgen.fleet.engine import TIERS, Caches, SimulatedReplica
 from loadgen.provider.cache import LruCache
 from loadgen.reports import Arm, Report, Tally, describe
@@ -228,16 +229,14 @@ def _routings(setup: FleetSetup) -> list[Routing]:
 
 
 def _check(setup: FleetSetup) -> None:
-    for flag, value, least, most in (
+    check_ranges(
         ("--replicas", setup.replicas, 1, 1_024),
         ("--cache-tokens", setup.cache_tokens, 1, 10**12),
         ("--prefill-rate", setup.prefill_rate, 1, 10**12),
         ("--host-tokens", setup.host_tokens, 0, 10**12),
         ("--shared-tokens", setup.shared_tokens, 0, 10**12),
         *(("--restart", moment, 0, 10**9) for moment in setup.restarts),
-    ):
-        if not least <= value <= most:
-            raise BadInput(f"{flag}: {value} is outside {least:,} to {most:,}")
+    )
 
 
 def simulate_fleet(trace: Trace, policies: Sequence[str], setup: FleetSetup) -> Report:

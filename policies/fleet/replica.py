@@ -74,8 +74,12 @@ class Replica:
         self._settings = settings
         self._describe_cache()
 
+    @property
+    def passes_probes(self) -> bool:
+        return self._failed_probes < PROBES_TO_EJECT
+
     def healthy(self, now: float) -> bool:
-        return self._failed_probes < PROBES_TO_EJECT and now >= self._ejected_until
+        return self.passes_probes and now >= self._ejected_until
 
     def idle(self, now: float) -> bool:
         return (

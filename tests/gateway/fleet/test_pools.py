@@ -12,7 +12,7 @@ from loadgen.provider.server import Provider
 from loadgen.provider.settings import Settings
 from loadgen.replay.processes import run_gateway
 from loadgen.replay.text import words
-from tests.gateway.fleet.test_watching import until
+from tests.gateway.harness import until
 
 SYSTEM = {"role": "system", "content": words("system", 3000)}
 
@@ -27,10 +27,10 @@ class Site:
             engine = Provider(Settings(dialect="engine", **settings))
             self.engines.append(await self._stack.enter_async_context(engine))
 
-    async def gateway(self, name="gateway", upstream=None, **config):
+    async def gateway(self, name="gateway", upstream=None, pool=None, **config):
         folder = self._folder / name
         folder.mkdir()
-        pool = {"probe_seconds": 0.1, "refill_idle_seconds": 0.2}
+        pool = {"probe_seconds": 0.1, "refill_idle_seconds": 0.2, **(pool or {})}
         urls = [engine.url for engine in self.engines]
         config["upstreams"] = [{"urls": urls, "kind": "vllm", "pool": pool, **(upstream or {})}]
         server = await self._stack.enter_async_context(run_gateway(config, folder))
@@ -90,14 +90,23 @@ async def test_chats_that_share_a_system_prompt_spread_and_return_to_their_histo
     assert all(len(set(turns)) == 1 for turns in places)
 
 
-async def test_gateways_on_one_redis_send_a_conversation_to_the_same_replica(site, redis_url):
+async def test_gateways_on_one_redis_send_a_conversation_to_the_same_replica(site, redis_server):
     await site.add_engines(3)
-    clients = [await site.gateway(name, policy="demand-only", redis={"url": redis_url}) for name in "ab"]
+    clients = [
+        await site.gateway(name, policy="demand-only", redis={"url": redis_server.url}) for name in "ab"
+    ]
     # Each starts through either gateway. The pause lets that gateway write to Redis.
     talks = [chat(site, clients[:: 1 if name % 2 else -1], name, 4, pause=1.0) for name in range(12)]
     places = await asyncio.gather(*talks)
     assert len({turns[0] for turns in places}) > 1
     assert all(len(set(turns)) == 1 for turns in places)
+
+
+async def test_no_replica_gets_more_than_its_cap_and_the_rest_wait(site):
+    await site.add_engines(2, prefill_rate=2_000)
+    client = await site.gateway(pool={"max_in_flight": 2})
+    await asyncio.gather(*(ask(client, user(words(f"one-off {n}", 300))) for n in range(16)))
+    assert [engine.counters.peak_in_flight for engine in site.engines] == [2, 2]
 
 
 @pytest.mark.parametrize("loss", ["restart", "churn"])

@@ -1,15 +1,14 @@
 import json
-import subprocess
-import sys
 
 import pytest
+
+from tests.gateway.harness import warmgate
 
 NODE = "--gpus 8 --kv-tokens 159277 --kv-gb 10.42 --host-free-gb 396"
 
 
 def size(arguments):
-    command = [sys.executable, "-m", "gateway", "size", *f"{NODE} {arguments}".split()]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+    return warmgate("size", *f"{NODE} {arguments}".split())
 
 
 def test_ratio_four_fits_this_node_and_five_does_not():

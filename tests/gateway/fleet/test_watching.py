@@ -13,13 +13,8 @@ from aiohttp.test_utils import RawTestServer
 from gateway.config import Pool, Upstream
 from gateway.fleet import Fleet
 from policies.events import Usage
+from tests.gateway.harness import until
 from tests.policies.fleet.traffic import hot, request
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 class Pages:
@@ -100,6 +95,13 @@ async def test_no_telemetry_widens_the_cap(start, metrics):
     assert (fleet.has_room(), rooms, fleet.status()[0].cache_tokens) == (False, [], 32_768)
     leases[0].release(None, False)
     assert rooms == [True]
+
+
+async def test_failing_requests_eject_a_replica_but_leave_the_gateway_ready(start):
+    fleet = await start(Pages())
+    for _ in range(3):
+        fleet.lease(None, 10).release(None, True)
+    assert (fleet.status()[0].healthy, fleet.ready, fleet.has_room()) == (False, True, True)
 
 
 async def test_llamacpp_gives_its_slots(start):
