@@ -118,8 +118,8 @@ async def _send(gateway: Gateway, attempt: Attempt) -> web.StreamResponse | _Fai
             await relay.break_off(failure)
             return relay.response
         attempt.replica_failed = attempt.reply.failed = True
-        if not attempt.status:
-            attempt.charge = Costs(requests=0 if isinstance(error, _NEVER_ARRIVED) else 1)
+        if isinstance(error, _NEVER_ARRIVED):  # Any other may have been counted, so its estimate stands.
+            attempt.charge = Costs()
         # An upstream that stalled, or had begun to answer, may be billing for it: once is enough.
         if attempt.status or (isinstance(error, TimeoutError) and not isinstance(error, _NEVER_ARRIVED)):
             raise failure from None

@@ -32,14 +32,15 @@ class LocalShare:
         for key, snapshot in snapshots.items():
             limit = snapshot.limit
             # Slots are older than the level. The difference was spent since they were listed.
-            unlisted = limit.amount - snapshot.level - sum(amount for _, amount in snapshot.slots)
+            listed = sum(amount for expiry, amount in snapshot.slots if expiry > snapshot.used_at)
+            unlisted = limit.amount - snapshot.level - listed
             self._meters.apply(Charge(limit, max(0, unlisted), limit.transit), now)
             self._inherited[key] = dict(self._meters.apply(Merge(limit, snapshot.slots, add=True), now).slots)
 
     def apply(self, operation: Operation, now: int) -> Answer:
         return self._meters.apply(self._scaled(operation), now)
 
-    def handover(self, now: int) -> list[Operation]:
+    def handover(self, now: int, emptied: bool) -> list[Operation]:
         """Rebuilds a Redis that came back empty, and adds this gateway's own spend to any Redis."""
         operations: list[Operation] = []
         for key, limit in self._limits.items():
@@ -53,7 +54,13 @@ class LocalShare:
                 for expiry, amount in state.slots
                 if amount > inherited.get(expiry, 0)
             ]
-            operations += Merge(limit, list(inherited.items())), Merge(limit, own, add=True)
+            if emptied:
+                operations.append(Merge(limit, list(inherited.items())))
+            else:
+                # It may be a replica that missed the last writes.
+                live = sum(amount for expiry, amount in inherited.items() if expiry > now)
+                operations.append(Drain(limit, limit.amount - live, limit.amount))
+            operations.append(Merge(limit, own, add=True))
         return operations
 
     def _scaled(self, operation: Operation) -> Operation:
