@@ -28,7 +28,7 @@ _LARGE_SHARE_OF_A_LIMIT = 1 / 30
 def _book_inherited(ledgers: Ledgers, route: Route, tokens: int) -> None:
     terms = route.lane.terms
     value = max(0.0, tokens * (terms.write_price - terms.read_price))
-    route.tally.credit(value, warms=1)
+    route.tally.credit(value, warms=0)  # The gateway that sent them counts them.
     ledgers.add(route.lane.scope, 0, value)
 
 
@@ -49,6 +49,7 @@ class Attempt:
         self._visit: Visit | None = None
         self._inheritance: Inheritance | None = None
         self._started = 0.0
+        self._upstream_was_alive = False
         self._body, tier = self._with_policy_ttl()
         self.route = route = backend.route(exchange.caller, exchange.api, exchange.reading.model, tier)
         self.credential = route.held_key or (exchange.caller.credential if own_key_allowed else {})
@@ -113,15 +114,24 @@ class Attempt:
                 )
         headers = {**self._headers, **one_request_headers(exchange.request), **self.credential}
         self.charge = None
+        self._upstream_was_alive = backend.is_answering
         response = await self._services.post(
             endpoint(url, exchange.api.path, self._query), self._body, headers
         )
-        self.status = response.status
+        self.status, backend.is_answering = response.status, True
         if response.status < 300 and not self.route.answered:
             backend.first_answer(self.route)
             exchange.outcome.tally = self.route.tally
         self.route.quota.learn(response.headers, self._reservation, self.route.tally.labels[2])
         return response
+
+    def lost_connection(self, never_arrived: bool) -> None:
+        """A live upstream may have counted the request. Charging for a dead one would drain the budget."""
+        self.replica_failed = self.reply.failed = True
+        if not self.status:
+            self.backend.is_answering = False
+            if never_arrived or not self._upstream_was_alive:
+                self.charge = Costs()
 
     def first_byte(self) -> None:
         assert self.lease
@@ -190,7 +200,10 @@ class Attempt:
     def _as_the_policies_see_it(self, tier: str) -> Request | None:
         exchange, route, backend = self.exchange, self.route, self.backend
         reading, hints = exchange.reading, exchange.hints
+        warms = self._services.config.policy not in ("demand-only", "long-ttl")
         if not reading.chain:
+            if warms and not reading.is_whole:
+                backend.skipped("no_safe_warm")
             return None
         tokens = route.tokens(reading)
         request = Request(
@@ -204,7 +217,7 @@ class Attempt:
             hints.hold,
         )
         request.protected = hints.protected or backend.warmer.is_protected(request)
-        if self._services.config.policy not in ("demand-only", "long-ttl"):
+        if warms:
             if reason := self._why_not_warmed(request):
                 backend.skipped(reason)
             else:

@@ -63,13 +63,13 @@ class Backend:
         self.fleet = Fleet(upstream, services.session, services.clock, self.held_key(None) or {})
         self.fleet.on_room = self.wake_gates
         self.retries = RetryBudget()
+        self.is_answering = False
         self.cold_bursts = ColdBursts(self.warmer, services.clock)
-        account = account_of(upstream)
-        self.ledgers = Ledgers(services.budgets, account)
+        self.ledgers = Ledgers(services.budgets, account_of(upstream))
         self.peers = (
             None
             if services.link is None
-            else Peers(services.link, services.budgets, account, self.warmer, services.clock)
+            else Peers(services.link, services.budgets, upstream, self.warmer, services.clock)
         )
         self.shortest_ttl = upstream.cache_ttl or self.profile.defaults.cache_ttl
         self.quotas: WeakValueDictionary[str, Quota] = WeakValueDictionary()

@@ -15,7 +15,6 @@ from gateway.core import Gateway
 from policies.quota import Charge
 
 _BUDGETS_A_TICK = 64
-_STALE_SECONDS = 1.0
 
 _Series = tuple[Gauge, tuple[str, ...]]
 
@@ -28,11 +27,11 @@ class Gauges:
         self._wasted: dict[Backend, int] = {}
         self._shown: set[_Series] = set()
 
-    async def read_budgets(self) -> None:
+    async def read_budgets(self, older_than: float = 0.0) -> None:
         """Other gateways and the passing of time change a level too."""
         registry, now = self._gateway.services.budgets, time.monotonic()
         shown = (
-            each for each in registry.in_use.values() if each.spent and now - each.level_seen > _STALE_SECONDS
+            each for each in registry.in_use.values() if each.spent and now - each.level_seen > older_than
         )
         budgets = list(itertools.islice(shown, _BUDGETS_A_TICK))
         answers = await asyncio.gather(*(registry.store.ask(Charge(budget.limit, 0)) for budget in budgets))
@@ -73,6 +72,7 @@ class Gauges:
     def _of_backend(self, backend: Backend) -> dict[_Series, float]:
         name, warmer, services = backend.config.name, backend.warmer, backend.services
         values: dict[_Series, float] = {
+            (metrics.UPSTREAM_BILLED, (name,)): not backend.profile.is_engine,
             (metrics.PROMPT_BYTES, (name,)): warmer.prompt_bytes,
             (metrics.TRACKED_PREFIXES, (name,)): warmer.tracked,
             (metrics.REFRESHES_PAUSED, (name,)): warmer.paused(services.clock()) is not None,

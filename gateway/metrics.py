@@ -80,6 +80,7 @@ BUDGET_LIMIT = _gauge("budget_limit", "A budget's amount a minute", "livemostrec
 BUDGET_REMAINING = _gauge("budget_remaining", "What is left of a budget", "livemostrecent", "budget", "unit")
 QUEUED = _gauge("queued_requests", "Requests waiting for admission", "livesum", "upstream", "tenant")
 OPEN_RESERVATIONS = _gauge("open_reservations", "Requests and warms sent and not yet settled", "livesum")
+UPSTREAM_BILLED = _gauge("upstream_billed", "1 for a provider, 0 for an engine", "livemax", "upstream")
 PROMPT_BYTES = _gauge("prompt_bytes", "Prompts held in memory for warming", "livesum", "upstream")
 TRACKED_PREFIXES = _gauge("tracked_prefixes", "Prefixes in the index", "livesum", "upstream")
 REFRESHES_PAUSED = _gauge(

@@ -11,6 +11,8 @@ import msgspec
 from msgspec import Struct
 from xxhash import xxh3_64_hexdigest
 
+from gateway import config, metrics
+from gateway.budgets.quota import account_of
 from gateway.budgets.registry import Budgets
 from gateway.redis_link import FAILURES, RedisLink, Script
 from policies.events import Lane, PrefixKey, Request, Warm
@@ -72,11 +74,17 @@ class Peers:
     """One upstream's view. Nothing here can fail a request: without Redis there are only no warms."""
 
     def __init__(
-        self, link: RedisLink, budgets: Budgets, account: str, warmer: Warmer, clock: Callable[[], float]
+        self,
+        link: RedisLink,
+        budgets: Budgets,
+        upstream: config.Upstream,
+        warmer: Warmer,
+        clock: Callable[[], float],
     ) -> None:
         self._link = link
         self._budgets = budgets
-        self._account = account.encode()
+        self._account = account_of(upstream).encode()
+        self._useful_warms = metrics.USEFUL_WARMS.labels(upstream.name)
         self._warmer = warmer
         self._clock = clock
         self._inboxes = link.name(f"inbox:{xxh3_64_hexdigest(self._account)}:")
@@ -167,9 +175,12 @@ class Peers:
         if holder == Holder.PROTECTED:
             self._warmer.protect(item.key, self._clock())
         elif holder == Holder.THEIRS:
-            self._warmer.moved(item.key, max(item.at, self._moment(number)), self._clock())
+            self._moved(item.key, max(item.at + 1e-6, self._moment(number)))
         elif holder == Holder.INHERITED:
             inheritance.learn(kept=number)
+
+    def _moved(self, conversation: PrefixKey, used_at: float) -> None:
+        self._useful_warms.inc(self._warmer.moved(conversation, used_at, self._clock()))
 
     def _moment(self, age_ms: int) -> float:
         return self._clock() - age_ms * 60 / self._budgets.milliseconds(60)
@@ -226,5 +237,5 @@ class Peers:
             if protected:
                 self._warmer.protect(key, self._clock())
             else:
-                self._warmer.moved(key, self._moment(age), self._clock())
+                self._moved(key, self._moment(age))
         return answers

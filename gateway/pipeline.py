@@ -117,9 +117,7 @@ async def _send(gateway: Gateway, attempt: Attempt) -> web.StreamResponse | _Fai
         if relay.response is not None:
             await relay.break_off(failure)
             return relay.response
-        attempt.replica_failed = attempt.reply.failed = True
-        if isinstance(error, _NEVER_ARRIVED):  # Any other may have been counted, so its estimate stands.
-            attempt.charge = Costs()
+        attempt.lost_connection(never_arrived=isinstance(error, _NEVER_ARRIVED))
         # An upstream that stalled, or had begun to answer, may be billing for it: once is enough.
         if attempt.status or (isinstance(error, TimeoutError) and not isinstance(error, _NEVER_ARRIVED)):
             raise failure from None

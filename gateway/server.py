@@ -131,7 +131,7 @@ class _Server:
                 await self._gateway.configure(self._wanted())
             if self._loaded.workers > 1 and os.getppid() != self._parent and not self._services.draining:
                 self._signals.put_nowait(signal.SIGTERM)
-            await self._gauges.read_budgets()
+            await self._gauges.read_budgets(older_than=_HOUSEKEEPING_SECONDS)
             if metrics.has_workers():  # A lone process updates its gauges when it is scraped.
                 self._gauges.update()
 

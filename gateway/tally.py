@@ -21,6 +21,10 @@ class Tally:
         }
         self._spend = {traffic: metrics.SPEND.labels(upstream, tenant, traffic) for traffic in _TRAFFIC}
         self._captured = metrics.CAPTURED_VALUE.labels(upstream, tenant)
+        if self._usd_per_token:  # Prometheus would miss the amount that a series is born with.
+            metrics.CAPTURED_USD.labels(upstream, tenant)
+            for traffic in _TRAFFIC:
+                metrics.SPEND_USD.labels(upstream, tenant, traffic)
 
     def book(self, usage: Usage, terms: CacheTerms, traffic: Traffic) -> float:
         """Returns the cost. A warm's includes the output that it was forced to generate."""

@@ -6,7 +6,8 @@ a large request rises to the front and stays there while the budget fills.
 """
 
 import math
-from collections.abc import Container, Iterator
+from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 
 PRIORITIES = ("high", "normal", "low")
@@ -38,6 +39,9 @@ class _Fading:
     def __init__(self) -> None:
         self.amount = self.stamp = 0.0
 
+    def add(self, amount: int, now: float) -> None:
+        self.amount, self.stamp = self.at(now) + amount, now
+
     def at(self, now: float) -> float:
         return self.amount * _faded(now - self.stamp)
 
@@ -53,13 +57,11 @@ class FairQueue:
         self.waiting: dict[str, int] = {}
         """Tickets by tenant."""
         self._flows: dict[_Flow, dict[Ticket, None]] = {}
-        self._usage: dict[str | _Flow, _Fading] = {}
+        self._usage: defaultdict[str | _Flow, _Fading] = defaultdict(_Fading)
+        self._large_usage: defaultdict[str, _Fading] = defaultdict(_Fading)
 
     def __len__(self) -> int:
         return sum(self.waiting.values())
-
-    def __iter__(self) -> Iterator[Ticket]:
-        return (ticket for flow in self._flows.values() for ticket in flow)
 
     def push(self, ticket: Ticket) -> Ticket | None:
         """When full, returns who must leave: the newest, lowest ticket of the longest tenant."""
@@ -87,12 +89,17 @@ class FairQueue:
     def served(self, ticket: Ticket, now: float) -> None:
         """Count a ticket's tokens, whether or not it had to wait."""
         for key in (ticket.tenant, ticket.flow):
-            usage = self._usage.get(key) or self._usage.setdefault(key, _Fading())
-            usage.amount, usage.stamp = usage.at(now) + ticket.tokens, now
+            self._usage[key].add(ticket.tokens, now)
+        if ticket.large:
+            self._large_usage[ticket.tenant].add(ticket.tokens, now)
 
     def rank(self, ticket: Ticket, now: float) -> float:
         """Lower goes first. Comparable between gateways, to decide who may hold a shared budget."""
-        return self._share(ticket.tenant, ticket, now) / (ticket.weight * _CLASS_WEIGHTS[ticket.priority])
+        share = self._share(ticket.tenant, ticket, now)
+        if not ticket.large and (large := self._large_usage.get(ticket.tenant)):
+            # One large request should not stall its tenant's trickle of small ones.
+            share = min(share, 2 * (share - large.at(now)))
+        return share / (ticket.weight * _CLASS_WEIGHTS[ticket.priority])
 
     def next(self, now: float, blocked: Container[str] = ()) -> Ticket | None:
         """The ticket to try now, passing over tenants that wait on a budget of their own."""
@@ -110,8 +117,7 @@ class FairQueue:
         return min((head for _, head in turns.values()), key=lambda head: self.rank(head, now))
 
     def _share(self, key: str | _Flow, ticket: Ticket, now: float) -> float:
-        usage = self._usage.get(key)
-        return (usage.at(now) if usage else 0.0) + ticket.tokens * _faded(now - ticket.arrived)
+        return self._usage[key].at(now) + ticket.tokens * _faded(now - ticket.arrived)
 
 
 class RetryBudget:

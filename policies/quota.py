@@ -106,11 +106,11 @@ def _expiry(limit: Limit, moment: int) -> int:
 
 
 class _Meter:
-    __slots__ = ("hold", "next_expiry", "slots", "stamp", "used")
+    __slots__ = ("full_at", "hold", "next_expiry", "slots", "stamp", "used")
 
     def __init__(self, now: int) -> None:
         self.used = 0.0
-        self.stamp = now
+        self.stamp = self.full_at = now
         self.slots: dict[int, int] = {}
         self.next_expiry = math.inf
         self.hold: _Hold | None = None
@@ -118,6 +118,8 @@ class _Meter:
     def advance(self, limit: Limit, now: int) -> None:
         if limit.bucket:
             self.used = max(0.0, self.used - max(0, now - self.stamp) * limit.amount / limit.period)
+            if not self.used:
+                self.full_at = now
         elif now >= self.next_expiry:
             self.slots = {expiry: amount for expiry, amount in self.slots.items() if expiry > now}
             self.next_expiry = min(self.slots, default=math.inf)
@@ -167,7 +169,8 @@ class Meters:
         match operation:
             case Settle(at=at, reserved=reserved, used=used):
                 if limit.bucket:
-                    meter.add(limit, used - reserved, 0, now)
+                    # A bucket that has been full since then has already refilled what was reserved.
+                    meter.add(limit, used - (min(used, reserved) if meter.full_at > at else reserved), 0, now)
                 else:
                     # A reply proves that the request has arrived, so the transit allowance can go.
                     meter.add(limit, -reserved, _expiry(limit, at + limit.transit), now)

@@ -15,10 +15,10 @@ end
 
 local function open(key, limit)
   local stored = redis.call('GET', key)
-  local state = stored and cmsgpack.unpack(stored) or {0, now, {}, {}, false}
+  local state = stored and cmsgpack.unpack(stored) or {0, now, {}, {}, false, now}
   local meter = {
     key = key, amount = limit[1], period = limit[2], bucket = limit[3], transit = limit[4],
-    used = 0, stamp = math.max(state[2], now), slots = {}, hold = state[5],
+    used = 0, stamp = math.max(state[2], now), slots = {}, hold = state[5], full_at = state[6],
   }
   if meter.bucket then
     meter.used = math.max(0, state[1] - math.max(0, now - state[2]) * meter.amount / meter.period)
@@ -43,7 +43,7 @@ local function close(meter)
       idle_at = math.max(idle_at, expiry)
     end
   end
-  local state = cmsgpack.pack({meter.used, meter.stamp, expiries, amounts, meter.hold})
+  local state = cmsgpack.pack({meter.used, meter.stamp, expiries, amounts, meter.hold, meter.full_at})
   redis.call('SET', meter.key, state, 'PX', idle_at - now)
 end
 
@@ -111,6 +111,7 @@ end
 local function meter_at(index)
   local meter, limit = meters[index], batch[3][index]
   meter.amount, meter.transit = limit[1], limit[4]
+  if meter.bucket and meter.used == 0 then meter.full_at = now end
   return meter
 end
 
@@ -135,7 +136,7 @@ local function reserve(claims, ticket, rank)
 end
 
 local function settle(meter, at, reserved, used)
-  if meter.bucket then return add(meter, used - reserved, 0) end
+  if meter.bucket then return add(meter, used - (meter.full_at > at and math.min(used, reserved) or reserved), 0) end
   add(meter, -reserved, expiry_of(meter, at + meter.transit))
   add(meter, math.min(used, reserved), expiry_of(meter, math.min(at + meter.transit, now)))
   add(meter, math.max(0, used - reserved), expiry_of(meter, now))

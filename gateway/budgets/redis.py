@@ -39,12 +39,12 @@ def _encoded(operation: Operation, at: _Positions) -> tuple[object, ...]:
 class RedisMeters:
     def __init__(self, link: RedisLink) -> None:
         self._link = link
-        self._epoch = b""
+        self.epoch = b""
 
     async def join(self) -> None:
         """Learn the epoch: a value that is lost with Redis's data, so that the script can tell."""
         await self._link.agree_on_hash_key()
-        self._epoch = await self._link.first_value("epoch", secrets.token_hex(8).encode())
+        self.epoch = await self._link.first_value("epoch", secrets.token_hex(8).encode())
 
     async def apply(self, operations: Sequence[Operation], now: int = 0) -> list[Answer]:
         """Redis's own clock is used unless `now` is given."""
@@ -52,5 +52,5 @@ class RedisMeters:
         encoded = [_encoded(operation, positions) for operation in operations]
         limits = [(limit.amount, limit.period, limit.bucket, limit.transit) for limit in positions]
         keys = [self._link.hidden_name("budget", limit.key.encode()) for limit in positions]
-        batch = msgspec.msgpack.encode((self._epoch.decode(), now, limits, encoded))
+        batch = msgspec.msgpack.encode((self.epoch.decode(), now, limits, encoded))
         return _ANSWERS.decode(await self._link.run(_SCRIPT, [self._link.name("epoch"), *keys], batch))

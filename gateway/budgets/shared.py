@@ -37,6 +37,7 @@ class SharedStore:
         self._lazy_timer: asyncio.TimerHandle | None = None
         self._snapshots: dict[str, Snapshot] = {}
         self._share: LocalShare | None = None
+        self._epoch_left = b""
         self._handing_over = False
         self._clock_offset = 0
         self._is_up = metrics.REDIS_UP.labels(link.settings.namespace)
@@ -155,6 +156,7 @@ class SharedStore:
         self._is_up.set(0)
         metrics.REDIS_FAILURES.inc()
         if self._share is None:
+            self._epoch_left = self._redis.epoch
             self._share = LocalShare(self._snapshots, self._gateways, self._now())
             # Only the error's type: its text can hold the address and its password.
             log.warning(
@@ -190,7 +192,7 @@ class SharedStore:
         await self._link.run(_HEARTBEAT, [self._link.name("gateways")], self._link.gateway_id)
         await asyncio.sleep(max(0, await self._link.call("PTTL", moment)) / 1000)
         self._handing_over = True
-        operations = share.handover(self._now())
+        operations = share.handover(self._now(), emptied=self._redis.epoch != self._epoch_left)
         for start in range(0, len(operations), _LARGEST_BATCH):
             batch = operations[start : start + _LARGEST_BATCH]
             for operation, answer in zip(batch, await self._redis.apply(batch), strict=True):

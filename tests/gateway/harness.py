@@ -15,7 +15,6 @@ import time
 import aiohttp
 import anthropic
 import openai
-from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 UPSTREAM_KEY = "upstream-key-0123456789"
@@ -60,22 +59,6 @@ def warmgate(*arguments, env=None):
     command = [sys.executable, "-m", "gateway", *map(str, arguments)]
     environment = os.environ | {"UPSTREAM_KEY": UPSTREAM_KEY, "COLUMNS": "200"} | (env or {})
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120, check=False)
-
-
-@contextlib.asynccontextmanager
-async def scripted_upstream(handler):
-    """An upstream that does just what a test says, where the simulated provider is too well behaved."""
-
-    async def handle(request):
-        return await handler(request.clone(client_max_size=1 << 30))
-
-    runner = web.ServerRunner(web.Server(handle, handler_cancellation=True), shutdown_timeout=0.1)
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
-    try:
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
-    finally:
-        await runner.cleanup()
 
 
 class GatewayProcess:

@@ -8,18 +8,10 @@ import anthropic
 import openai
 import pytest
 
-from loadgen.provider.server import Provider
-from loadgen.provider.settings import Settings
 from tests.gateway.harness import CHAT, HELD_KEY, MESSAGES, UPSTREAM_KEY, chat, marked, text, until
 
 IMAGE = base64.b64encode(random.Random(1).randbytes(600_000)).decode()
 SCHEMA = {"type": "object", "properties": {"zip": {"type": "string"}, "city": {"type": "string"}}}
-
-
-@pytest.fixture
-async def provider():
-    async with Provider(Settings()) as provider:
-        yield provider
 
 
 async def booked_as_the_provider_counted(gateway, provider):
@@ -59,36 +51,37 @@ async def test_the_openai_sdk_works_on_every_route(start_gateway, provider):
     await until(lambda: len(gateway.events("request")) == 10)
 
 
-async def test_the_anthropic_sdk_works_with_streams_tools_thinking_and_images(start_gateway):
-    async with Provider(Settings(dialect="anthropic")) as provider:
-        gateway = await start_gateway("--upstream", provider.url, "--kind", "anthropic", *HELD_KEY)
-        client = gateway.anthropic()
-        picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": IMAGE}}
-        request = chat([picture, *marked("what is it?")]) | {
-            "system": marked(text(2000)),
-            "tools": [{"name": "weather", "input_schema": SCHEMA}],
-            "thinking": {"type": "enabled", "budget_tokens": 1024},
-        }
+async def test_the_anthropic_sdk_works_with_streams_tools_thinking_and_images(start_gateway, start_provider):
+    provider = await start_provider(dialect="anthropic")
+    gateway = await start_gateway("--upstream", provider.url, "--kind", "anthropic", *HELD_KEY)
+    client = gateway.anthropic()
+    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": IMAGE}}
+    request = chat([picture, *marked("what is it?")]) | {
+        "system": marked(text(2000)),
+        "tools": [{"name": "weather", "input_schema": SCHEMA}],
+        "thinking": {"type": "enabled", "budget_tokens": 1024},
+    }
 
-        first = await client.messages.create(**request, max_tokens=2048)
-        async with client.messages.stream(**request, max_tokens=2048) as stream:
-            second = await stream.get_final_message()
-        assert [block.type for block in second.content] == [block.type for block in first.content]
-        assert (second.content[0].type, second.content[-1].type) == ("thinking", "tool_use")
-        assert second.usage.cache_read_input_tokens == first.usage.cache_creation_input_tokens > 2000
-        await booked_as_the_provider_counted(gateway, provider)
-        assert (await client.messages.count_tokens(**request)).input_tokens > 2000
-        assert {each.headers["x-api-key"] for each in provider.log} == {UPSTREAM_KEY}
-        with pytest.raises(anthropic.BadRequestError):
-            await client.messages.create(model="m", max_tokens=1, messages="not a list")
+    first = await client.messages.create(**request, max_tokens=2048)
+    async with client.messages.stream(**request, max_tokens=2048) as stream:
+        second = await stream.get_final_message()
+    assert [block.type for block in second.content] == [block.type for block in first.content]
+    assert (second.content[0].type, second.content[-1].type) == ("thinking", "tool_use")
+    assert second.usage.cache_read_input_tokens == first.usage.cache_creation_input_tokens > 2000
+    await booked_as_the_provider_counted(gateway, provider)
+    assert (await client.messages.count_tokens(**request)).input_tokens > 2000
+    assert {each.headers["x-api-key"] for each in provider.log} == {UPSTREAM_KEY}
+    with pytest.raises(anthropic.BadRequestError):
+        await client.messages.create(model="m", max_tokens=1, messages="not a list")
 
 
 async def test_bodies_arrive_byte_for_byte(start_gateway, provider):
     gateway = await start_gateway("--upstream", provider.url)
     marker = '"cache_control" : {"type":"ephemeral"}'
     anthropic_body = (
-        '{ "system": "s",\n "model":"m", "max_tokens": 5, "future": 1e400, "tools": [{"name": "t", "input_schema":'
-        f' {json.dumps(SCHEMA)}, {marker}}}], "messages": [{{"role":"user","content":[{{"type":"tool_result",'
+        '{ "system": "s",\n "model":"m", "max_tokens": 5, "future": 1e400, "tools": [{"name": "t", '
+        f'"input_schema": {json.dumps(SCHEMA)}, {marker}}}], '
+        '"messages": [{"role":"user","content":[{"type":"tool_result",'
         f'"tool_use_id":"a","content":"\\u96ea 雪", {marker}}}]}}] }} '
     ).encode()
     lone_surrogate = b'{"model":"m","messages":[{"role":"user","content":"cut \\ud83d"}]}'
@@ -131,25 +124,27 @@ async def test_only_listed_paths_and_headers_go_upstream(start_gateway, provider
     assert sent["authorization"] == f"Bearer {UPSTREAM_KEY}"
 
 
-async def test_engines_get_the_tenants_salt_and_priority_and_no_control_field(start_gateway, tenant_key):
-    async with Provider(Settings(dialect="engine")) as engine:
-        gateway = await start_gateway(
-            config=f"""
-            upstreams = [{{urls = ["{engine.url}"], kind = "vllm", engine_priority = "native"}}]
-            tenants = [{{name = "a", {tenant_key("a")}}}, {{name = "b", priority = "high", {tenant_key("b")}}}]
-            """
-        )
-        stolen = chat(cache_salt="theirs", priority=-99, kv_transfer_params={"remote_host": "x"})
-        await gateway.post(stolen, x_api_key="a", x_warmgate_priority="high")
-        await gateway.post(stolen, x_api_key="b")
-        await gateway.post(chat(), x_api_key="b", x_warmgate_priority="low")
-        a, b, b_low = (each.json() for each in engine.log if each.path == CHAT)
-        assert [each["priority"] for each in (a, b, b_low)] == [0, -1, 1]
-        assert "theirs" != a["cache_salt"] != b["cache_salt"] == b_low["cache_salt"]
-        assert "kv_transfer_params" not in a
+async def test_engines_get_the_tenants_salt_and_priority_and_no_control_field(
+    start_gateway, start_provider, tenant_key
+):
+    engine = await start_provider(dialect="engine")
+    gateway = await start_gateway(
+        config=f"""
+        upstreams = [{{urls = ["{engine.url}"], kind = "vllm", engine_priority = "native"}}]
+        tenants = [{{name = "a", {tenant_key("a")}}}, {{name = "b", priority = "high", {tenant_key("b")}}}]
+        """
+    )
+    stolen = chat(cache_salt="theirs", priority=-99, kv_transfer_params={"remote_host": "x"})
+    await gateway.post(stolen, x_api_key="a", x_warmgate_priority="high")
+    await gateway.post(stolen, x_api_key="b")
+    await gateway.post(chat(), x_api_key="b", x_warmgate_priority="low")
+    a, b, b_low = (each.json() for each in engine.log if each.path == CHAT)
+    assert [each["priority"] for each in (a, b, b_low)] == [0, -1, 1]
+    assert "theirs" != a["cache_salt"] != b["cache_salt"] == b_low["cache_salt"]
+    assert "kv_transfer_params" not in a
 
-        twice = b'{"model":"m","messages":[],"priority":-99,"priority":-99}'
-        assert (await gateway.post(twice, x_api_key="a")).status == 400
-        link = chat([{"type": "image_url", "image_url": {"url": engine.url + "/picture.png"}}])
-        with pytest.raises(openai.BadRequestError, match="data:"):
-            await gateway.openai("a").chat.completions.create(**link)
+    twice = b'{"model":"m","messages":[],"priority":-99,"priority":-99}'
+    assert (await gateway.post(twice, x_api_key="a")).status == 400
+    link = chat([{"type": "image_url", "image_url": {"url": engine.url + "/picture.png"}}])
+    with pytest.raises(openai.BadRequestError, match="data:"):
+        await gateway.openai("a").chat.completions.create(**link)

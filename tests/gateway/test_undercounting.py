@@ -4,7 +4,7 @@ from aiohttp import web
 
 from gateway.budgets.local_share import LocalShare, Snapshot
 from policies.quota import Charge, Limit
-from tests.gateway.harness import chat, free_port, text
+from tests.gateway.harness import chat, text
 
 
 def test_spend_since_the_last_listing_is_not_cancelled_by_slots_that_expired_meanwhile():
@@ -16,20 +16,14 @@ def test_spend_since_the_last_listing_is_not_cancelled_by_slots_that_expired_mea
     assert share.apply(Charge(limit, 0), 30_000).levels == [700]
 
 
-async def tokens_charged_for_a_failure(start_gateway, url):
-    gateway = await start_gateway(config=f'[[upstreams]]\nurls = ["{url}"]\ntpm = 100000\nattempts = 1')
-    assert (await gateway.post(chat(text(2000)))).status == 502
-    return await gateway.metric("budget_spent_total", unit="tokens")
+async def test_a_reset_stays_charged_until_the_upstream_is_taken_for_dead(start_gateway, start_scripted):
+    async def answer_only_greetings(request):
+        if await request.json() != chat():
+            request.transport.abort()
+        return web.json_response({"usage": {"prompt_tokens": 0}})
 
-
-async def test_a_request_that_arrived_before_a_reset_stays_charged(start_gateway, start_scripted):
-    async def reset(request):
-        await request.read()
-        request.transport.abort()
-        return web.Response()
-
-    assert await tokens_charged_for_a_failure(start_gateway, await start_scripted(reset)) >= 2000
-
-
-async def test_a_request_that_never_connected_is_refunded(start_gateway):
-    assert await tokens_charged_for_a_failure(start_gateway, f"http://127.0.0.1:{free_port()}") == 0
+    gateway = await start_gateway("--upstream", await start_scripted(answer_only_greetings), "--tpm", 100_000)
+    await gateway.post(chat())
+    for _ in range(3):
+        assert (await gateway.post(chat(text(2000)))).status == 502
+    assert 2000 <= await gateway.metric("budget_spent_total", unit="tokens") < 4000
