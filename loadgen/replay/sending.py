@@ -15,6 +15,7 @@ from loadgen.traces import TraceRequest
 from policies.events import Usage
 
 LEAD_SECONDS = 0.05
+LATE_BATCH = 16
 
 
 class Result(Struct):
@@ -55,7 +56,9 @@ async def send_trace(
             due = origin + at / options.speed
             if isinstance(step, int):
                 outgoing = build(step)
-                await asyncio.sleep(due - time.monotonic())
+                # Yielding after every late request would tie the sending rate to the reading of replies.
+                if due > time.monotonic() or step % LATE_BATCH == 0:
+                    await asyncio.sleep(due - time.monotonic())
                 sent.append(tasks.create_task(_send(requests[step], outgoing, sender, due, options.timeout)))
                 sent[-1].add_done_callback(lambda _: on_done())
                 continue
