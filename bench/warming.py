@@ -1,6 +1,6 @@
 """Every policy on the public traces and the generated scenarios: `python -m bench.warming TRACES`.
 
-TRACES is a folder with agent-sessions.tar.xz, mooncake-conversation.jsonl.gz and azure-conversation-sample.csv.
+TRACES is a folder with the three files that `cases` reads.
 """
 
 import tempfile

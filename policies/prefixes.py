@@ -4,10 +4,13 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from msgspec import Struct
 
 from policies.events import Lane, PrefixKey, Prompt, Request
+
+Key = TypeVar("Key")
 
 NEVER = -math.inf
 FREQUENCY_SECONDS = 300.0
@@ -152,6 +155,12 @@ def stored_links(markers: Sequence[int] | None, depth: int) -> int:
     return markers[reached - 1] if reached else 0
 
 
+def leave(groups: dict[Key, set[Prefix]], key: Key, prefix: Prefix) -> None:
+    groups[key].remove(prefix)
+    if not groups[key]:
+        del groups[key]
+
+
 class PrefixIndex:
     """A radix tree over the openings of conversations, which forgets the least recently used.
 
@@ -166,6 +175,7 @@ class PrefixIndex:
         self._edges: dict[int, Prefix] = {}
         self._edge_links = 0
         self._sessions: dict[tuple[str, str], set[Prefix]] = {}
+        self._sessions_by_link: dict[int, set[Prefix]] = {}
         self._on_forget = on_forget
 
     def enter(self, request: Request, key: PrefixKey) -> tuple[list[Prefix], Prefix]:
@@ -181,6 +191,7 @@ class PrefixIndex:
             conversation = entries[key] = Prefix(key, request.lane, request.opening)
             if request.session:
                 self._sessions.setdefault((request.lane.scope, request.session), set()).add(conversation)
+                self._sessions_by_link.setdefault(key[0], set()).add(conversation)
         else:
             entries.move_to_end(key)
         if not conversation.edge and depth < request.opening and request.chain[depth] not in self._edges:
@@ -199,14 +210,17 @@ class PrefixIndex:
     def in_session(self, scope: str, session: str) -> list[Prefix]:
         return list(self._sessions.get((scope, session), ()))
 
+    def ending_at(self, link: int) -> list[Prefix]:
+        """The conversations that this link names, under any session id, and a shared prefix ending there."""
+        plain = (self.entries.get((link, session)) for session in ("", None))
+        return [*filter(None, plain), *self._sessions_by_link.get(link, ())]
+
     def forget(self, prefix: Prefix) -> None:
         del self.entries[prefix.key]
         self._set_edge(prefix, ())
         if session := prefix.key[1]:
-            members = self._sessions[prefix.lane.scope, session]
-            members.remove(prefix)
-            if not members:
-                del self._sessions[prefix.lane.scope, session]
+            leave(self._sessions, (prefix.lane.scope, session), prefix)
+            leave(self._sessions_by_link, prefix.key[0], prefix)
         prefix.gone = True
         self._on_forget(prefix)
 

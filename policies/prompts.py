@@ -2,12 +2,10 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Literal, TypeVar, overload
+from typing import Literal, overload
 
-from policies.events import PrefixKey, Warm
-from policies.prefixes import Held, Prefix
-
-Key = TypeVar("Key")
+from policies.events import Warm
+from policies.prefixes import Held, Prefix, leave
 
 BYTES_PER_LINK = 96
 """A chain keeps a hash and a token count for each link."""
@@ -54,12 +52,6 @@ def make_warm(
     )
 
 
-def _discard(groups: dict[Key, set[Prefix]], key: Key, prefix: Prefix) -> None:
-    groups[key].remove(prefix)
-    if not groups[key]:
-        del groups[key]
-
-
 class PromptStore:
     def __init__(self, max_bytes: int, max_seconds: float) -> None:
         self.max_bytes = max_bytes
@@ -67,7 +59,7 @@ class PromptStore:
         self.bytes = 0
         self.holders: OrderedDict[Prefix, None] = OrderedDict()
         self._by_scope: dict[str, set[Prefix]] = {}
-        self._shared_by_source: dict[PrefixKey, set[Prefix]] = {}
+        self._shared_by_source: dict[int, set[Prefix]] = {}
 
     def hold(self, prefix: Prefix, held: Held) -> None:
         held.size = held.prompt.size + BYTES_PER_LINK * len(held.chain)
@@ -76,7 +68,7 @@ class PromptStore:
             return
         if prefix.shared:
             self.release(prefix, "")
-            self._shared_by_source.setdefault(held.source, set()).add(prefix)
+            self._shared_by_source.setdefault(held.source[0], set()).add(prefix)
         if prefix.held is None:
             self.holders[prefix] = None
             self._by_scope.setdefault(prefix.lane.scope, set()).add(prefix)
@@ -96,16 +88,16 @@ class PromptStore:
             return
         prefix.held = None
         if prefix.shared:
-            _discard(self._shared_by_source, held.source, prefix)
+            leave(self._shared_by_source, held.source[0], prefix)
         elif newer is None:
             prefix.remember(held.chain)
         self.bytes -= held.size
         del self.holders[prefix]
-        _discard(self._by_scope, prefix.lane.scope, prefix)
+        leave(self._by_scope, prefix.lane.scope, prefix)
 
-    def taken_from(self, conversation: PrefixKey) -> list[Prefix]:
-        """The shared prefixes whose prompt was cut from a request of this conversation."""
-        return list(self._shared_by_source.get(conversation, ()))
+    def taken_from(self, opening_link: int) -> list[Prefix]:
+        """The shared prefixes whose prompt was cut from a request with this opening."""
+        return list(self._shared_by_source.get(opening_link, ()))
 
     def in_scope(self, scope: str) -> list[Prefix]:
         return list(self._by_scope.get(scope, ()))

@@ -17,9 +17,8 @@ Verdict = Literal["read", "wrote", "unknown", "failed"]
 REVIEWS_PER_TICK = 128
 WRITES_BEFORE_PAUSE = 3
 PAUSE_TTLS, LONGEST_PAUSE_TTLS = 5, 80
-GRID = 60
-AHEAD = 1
-EARLY_START = 0.93
+SCARCE_LEAD = 30.0
+"""Seconds before it is due that a refresh may take room in a scarce quota: half of a budget's minute."""
 SCARCITY_TTLS = 10
 """How long after a quota ran short its refreshes are still considered early."""
 
@@ -43,9 +42,8 @@ def _best(candidates: list[Candidate], requests: float, tokens: float) -> list[C
     ]
 
 
-def _progress(prefix: Prefix, now: float) -> float:
-    """How far a prefix is toward its refresh, which is due at 1."""
-    return (now - prefix.used) / timing(prefix.lane.terms.ttl).due + 1e-9
+def _due_at(prefix: Prefix) -> float:
+    return prefix.used + timing(prefix.lane.terms.ttl).due
 
 
 class Refresher:
@@ -235,16 +233,16 @@ class Refresher:
         quota, ttl = allowed[0].prefix.lane.quota, allowed[0].prefix.lane.terms.ttl or 0.0
         times = timing(ttl)
         if len(fitting := _best(allowed, room.requests, room.tokens)) == len(allowed):
-            return [each for each in fitting if _progress(each.prefix, now) >= 1]
+            return [each for each in fitting if now >= _due_at(each.prefix)]
         self._scarce_until.pop(quota, None)
         self._scarce_until[quota] = now + SCARCITY_TTLS * ttl
         if len(self._scarce_until) > MAX_QUOTAS:
             del self._scarce_until[next(iter(self._scarce_until))]
         # Those that are due compete with those that soon will be, or the first would crowd out the best.
-        minutes = (times.latest - times.earliest) / 60 * AHEAD
+        minutes = (times.due - times.earliest + SCARCE_LEAD) / 60
         requests = max(room.requests, room.requests_per_minute * minutes)
         winners = _best(allowed, requests, max(room.tokens, room.tokens_per_minute * minutes))
-        ready = [each for each in winners if _progress(each.prefix, now) >= EARLY_START]
+        ready = [each for each in winners if now >= _due_at(each.prefix) - SCARCE_LEAD]
         return _best(ready, room.requests, room.tokens)
 
     def _start(self, candidate: Candidate, now: float) -> Warm:
@@ -263,8 +261,10 @@ class Refresher:
         if prefix.used >= now:
             self.watch(prefix, ttl)
             return
+        if now + times.tick > prefix.used + times.last_try:
+            self.stop(prefix, prefix.note)
         # On a common grid, so that the scheduler sees together all that compete for a quota.
-        step = max(times.tick, ttl / GRID)
+        step = max(times.tick, ttl / 60)
         again, due = (now // step + 1) * step, prefix.used + times.due
         self._wake(prefix, min(again, due) if now < due else now + times.tick / 2, times, now)
 

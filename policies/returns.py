@@ -109,7 +109,7 @@ class ReturnModel:
             self._cells[age * GROUPS + group] -= 1
         return age // SLOTS
 
-    def end_wait(self, group: int, since: float, at: float, reused: float) -> None:
+    def end_wait(self, group: int, since: float, at: float, reused: float | None) -> None:
         period = int((at - since) / self.period)
         if not 0 < period < PERIODS:
             self.drop_wait(group, since)
@@ -120,7 +120,8 @@ class ReturnModel:
             counts[OUTLASTED, period] = max(0.0, counts[OUTLASTED, period] - 1)
         counts[RETURNED, period] += 1
         counts[IN_GRACE, period] += at - since - (period - 1) * self.period <= self.ttl
-        self.reuse[:, group] += reused, 1
+        if reused is not None:
+            self.reuse[:, group] += reused, 1
         self._new_returns += 1
 
     def saw_expiry(self, cold_share: float) -> None:

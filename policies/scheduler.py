@@ -12,7 +12,7 @@ Floats = NDArray[np.float64]
 Indexes = NDArray[np.int64]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-FIRST_BATCH = 16384
+FIRST_BATCH = 1024
 LEAST_SHARE = 1e-12
 
 
@@ -27,9 +27,8 @@ def _compiled(function: Function) -> Function:
 def _sink(ranks: Floats, order: Indexes, base: int, size: int, slot: int, rank: float, index: int) -> None:
     """Puts an entry into the heap at `base`, whose root is its worst: lowest rank, then highest index."""
     while 2 * slot + 1 < size:
-        child = 2 * slot + 1
-        at = base + child
-        if child + 1 < size:
+        at = base + 2 * slot + 1
+        if at + 1 < base + size:
             left, right = ranks[at], ranks[at + 1]
             at += (right < left) | ((right == left) & (order[at + 1] > order[at]))
         if ranks[at] > rank or (ranks[at] == rank and order[at] < index):
@@ -40,9 +39,35 @@ def _sink(ranks: Floats, order: Indexes, base: int, size: int, slot: int, rank: 
 
 
 @_compiled
-def _heapify(ranks: Floats, order: Indexes, base: int, size: int) -> None:
+def _sort(ranks: Floats, order: Indexes, base: int, size: int) -> None:
+    """Heapsort, best first. NumPy's sorts would allocate."""
     for slot in range(size // 2 - 1, -1, -1):
         _sink(ranks, order, base, size, slot, ranks[base + slot], order[base + slot])
+    for end in range(size - 1, 0, -1):
+        rank, index = ranks[base + end], order[base + end]
+        ranks[base + end], order[base + end] = ranks[base], order[base]
+        _sink(ranks, order, base, end, 0, rank, index)
+
+
+@_compiled
+def _partition(ranks: Floats, order: Indexes, low: int, high: int, target: int) -> None:
+    """Quickselect from `low` through `high`: leaves an entry at `target` with all better ones before it."""
+    while low < high:
+        pivot = low + (order[low] * 40503 + high * 7919) % (high - low + 1)
+        rank, index = ranks[pivot], order[pivot]
+        ranks[pivot], order[pivot] = ranks[high], order[high]
+        split = low
+        for at in range(low, high):  # It always swaps, as a branch here would be mispredicted half the time.
+            other_rank, other = ranks[at], order[at]
+            ranks[at], order[at] = ranks[split], order[split]
+            ranks[split], order[split] = other_rank, other
+            split += (other_rank > rank) | ((other_rank == rank) & (other < index))
+        ranks[high], order[high] = ranks[split], order[split]
+        ranks[split], order[split] = rank, index
+        if split <= target:
+            low = split + 1
+        if split >= target:
+            high = split - 1
 
 
 @_compiled
@@ -62,7 +87,7 @@ def select(
     per_token = 1 / tokens if 0 < tokens < math.inf else 0.0
     per_request = 1.0 if per_token == 0 else 1 / requests if requests < count else LEAST_SHARE
     tokens = min(tokens, 1e300)  # So that an infinite cost never fits.
-    chosen, batch = 0, min(wanted, FIRST_BATCH)
+    chosen, batch = 0, wanted if requests < count else min(count, FIRST_BATCH)
     last_rank, last_index = math.inf, -1
     # Each pass sorts only the next best batch. It takes another only if that left room in the budgets.
     while chosen < wanted:
@@ -75,21 +100,18 @@ def select(
             rank = value / share
             if not 0 <= cost <= tokens or rank > last_rank or (rank == last_rank and index <= last_index):
                 continue
-            if size < batch:
-                ranks[base + size], order[base + size] = rank, index
-                size += 1
-                if size == batch:
-                    _heapify(ranks, order, base, size)
-            elif rank > ranks[base]:
-                _sink(ranks, order, base, size, 0, rank, index)
-                bar = ranks[base] * (1 - 1e-12)
-        if size < batch:
-            _heapify(ranks, order, base, size)
-        last_rank, last_index = ranks[base], order[base]
-        for end in range(size - 1, 0, -1):
-            rank, index = ranks[base + end], order[base + end]
-            ranks[base + end], order[base + end] = ranks[base], order[base]
-            _sink(ranks, order, base, end, 0, rank, index)
+            ranks[base + size], order[base + size] = rank, index
+            size += 1
+            if size == 2 * batch:
+                _partition(ranks, order, base, base + size - 1, base + batch - 1)
+                size, bar = batch, ranks[base + batch - 1] * (1 - 1e-12)
+        if size > batch:
+            _partition(ranks, order, base, base + size - 1, base + batch - 1)
+            size = batch
+        if size == 0:
+            break
+        _sort(ranks, order, base, size)
+        last_rank, last_index = ranks[base + size - 1], order[base + size - 1]
         for slot in range(base, base + size):
             if chosen < wanted and costs[order[slot]] <= tokens:
                 tokens -= costs[order[slot]]
@@ -97,7 +119,7 @@ def select(
                 chosen += 1
         if size < batch or base + size == count:
             break
-        batch = min(batch * 8, count - chosen)
+        batch = min(batch * 8, count)
     return chosen
 
 

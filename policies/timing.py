@@ -17,16 +17,18 @@ class Timing(Struct, frozen=True):
     earliest: float
     """Used only when quota is scarce, since refreshing early means refreshing more often."""
     due: float
+    last_try: float
+    """A refresh that has found no room by then is given up."""
     latest: float
-    """Past this, a refresh might land after expiry and pay for a write."""
+    """Allows for a late tick. Past this, a refresh might land after expiry and pay for a write."""
 
 
 @lru_cache(maxsize=256)
 def timing(ttl: float) -> Timing:
     tick = min(1.0, ttl / 25)
     # The tick after `due` comes by 95% of the TTL. A short TTL needs a longer lead, for timer jitter.
-    lead = max(0.05 * ttl + tick, min(0.22 * ttl, 0.6))
-    return Timing(tick, earliest=0.76 * ttl, due=ttl - lead, latest=0.97 * ttl)
+    lead = max(0.05 * ttl + 1.25 * tick, min(0.22 * ttl, 0.6))
+    return Timing(tick, earliest=0.76 * ttl, due=ttl - lead, last_try=0.95 * ttl, latest=0.97 * ttl)
 
 
 class Timers:

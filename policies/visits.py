@@ -89,6 +89,22 @@ class Bookkeeper:
             model.drop_wait(prefix.group, prefix.real)
         prefix.group = -1
 
+    def hand_over(self, conversation: Prefix, at: float) -> int:
+        """Learns of a return that another gateway served, and gives up the conversation to it."""
+        model = self._models.find(conversation.lane)
+        useful = 0
+        if model is not None and at > conversation.real:
+            if conversation.group >= 0:
+                model.end_wait(conversation.group, conversation.real, at, None)
+                conversation.group = -1
+            if conversation.real < at - model.ttl <= conversation.warmed:
+                useful, conversation.unpaid = conversation.unpaid, 0
+        self.drop_wait(conversation)
+        self._refresher.call_off(conversation, "another gateway saw its newest turn")
+        conversation.count(at, False)
+        conversation.fresh = conversation.warmed = NEVER  # Only the other gateway knows.
+        return useful
+
     def record(self, visit: Visit, usage: Usage | None, now: float) -> Credit:
         request, conversation, at = visit.request, visit.conversation, visit.at
         lane, tokens, markers = request.lane, request.tokens, request.markers
@@ -154,9 +170,10 @@ class Bookkeeper:
                 baseline = max(baseline, tokens)
             elif prefix.warmed >= oldest:
                 kept = max(kept, tokens)
-            elif NEVER < prefix.fresh < oldest:
-                expired = max(expired, tokens)
-        lost = expired - baseline
+            elif prefix is visit.conversation and NEVER < prefix.fresh < oldest:
+                expired = tokens
+        # Other gateways may have kept a shared prefix cached, so only a conversation's own tokens tell.
+        lost = expired - (reaches[-2][1] if visit.path else 0)
         if visit.read is not None and not kept and lost >= max(1, visit.request.lane.terms.min_tokens):
             model.saw_expiry(min(1.0, max(0, expired - visit.read) / lost))
         rescued = max(0, min(visit.read or 0, kept) - baseline)

@@ -46,7 +46,7 @@ class Warmer:
         self._refresher = Refresher(self._index, self._prompts, policy or self._make_policy(settings))
         self._refiller = Refiller(self._index, self._prompts)
         self._books = Bookkeeper(self._prompts, self._models, self._refresher, self._refiller)
-        self._protected: OrderedDict[PrefixKey, None] = OrderedDict()
+        self._protected: OrderedDict[int, None] = OrderedDict()
         self._visits: set[Visit] = set()
 
     def configure(self, settings: Settings) -> None:
@@ -87,25 +87,24 @@ class Warmer:
         return tokens if tokens >= terms.min_tokens else 0
 
     def is_protected(self, request: Request) -> bool:
-        return request.protected or request.conversation in self._protected
+        return request.protected or request.chain[request.opening - 1] in self._protected
 
     def protect(self, conversation_key: PrefixKey, now: float) -> None:
-        """Purges what is held of a conversation, and holds none of it again."""
-        known = conversation_key in self._protected
-        self._protected[conversation_key] = None
-        self._protected.move_to_end(conversation_key)
+        """Purges what is held of a conversation, and holds none of it again, under any session id."""
+        link = conversation_key[0]
+        self._protected[link] = None
+        self._protected.move_to_end(link)
         if len(self._protected) > max(MIN_PROTECTED, self._settings.tracked_prefixes):
             self._protected.popitem(last=False)
-        if not known:
-            for prefix in self._prompts.taken_from(conversation_key):
-                self._prompts.release(prefix, "its prompt came from a protected conversation")
-        if (conversation := self._index.entries.get(conversation_key)) is not None:
-            self._index.forget(conversation)
+        for prefix in self._prompts.taken_from(link):
+            self._prompts.release(prefix, "its prompt came from a protected conversation")
+        for prefix in self._index.ending_at(link):
+            self._index.forget(prefix)
 
     def started(self, request: Request, now: float) -> Visit:
         """A real request is being sent upstream. `finished` must follow, exactly once."""
         key = request.conversation
-        if request.protected or key in self._protected:
+        if request.protected or key[0] in self._protected:
             self.protect(key, now)
             # It keeps shared prefixes fresh like any other request, but adds nothing to what is known.
             for prefix in self._index.shared_along(request.chain, request.opening):
@@ -192,8 +191,14 @@ class Warmer:
             prefix.fresh, prefix.used = max(prefix.fresh, used_at), max(prefix.used, used_at)
             prefix.warmed = NEVER
         elif prefix.asked <= warm.last_used:
-            self._books.drop_wait(prefix)
-            self._refresher.stop(prefix, "another gateway saw its newest turn")
+            self._books.hand_over(prefix, used_at)
+
+    def moved(self, conversation_key: PrefixKey, used_at: float, now: float) -> int:
+        """A conversation's next turn reached another gateway. Returns how many warms that made useful."""
+        conversation = self._index.entries.get(conversation_key)
+        if conversation is None or conversation.asked >= used_at:
+            return 0
+        return self._books.hand_over(conversation, used_at)
 
     def warmed(self, warm: Warm, usage: Usage | None, started_at: float, now: float) -> Verdict:
         """A warm has ended, with no usage if it failed."""
@@ -224,7 +229,9 @@ class Warmer:
         for conversation in conversations:
             self._books.drop_wait(conversation)
             self._refresher.call_off(conversation, why)
-            for prefix in self._prompts.taken_from(conversation.key):
+            for prefix in self._prompts.taken_from(conversation.key[0]):
+                if prefix.held is None or prefix.held.source != conversation.key:
+                    continue
                 if prefix.depth >= conversation.depth or not self._refresher.policy.outlives_sessions:
                     self._prompts.release(prefix, why)
         return len(conversations)

@@ -141,7 +141,7 @@ class Storm:
             self.seen[self.warmer.warmed(warm, usage, at, self.now)] += 1
 
     def hang_up(self):
-        for ticket in list(self.queue)[:1]:
+        for ticket in list(self.waiting)[:1]:
             self.queue.remove(ticket)
             del self.waiting[ticket]
 
@@ -150,6 +150,12 @@ class Storm:
         self.warmer.end_session(lane.scope, str(name), self.now)
         if history := self.histories[lane, name]:
             self.ended.add(make_request(lane, [SYSTEM, *history], session=str(name)).conversation)
+
+    def move(self):
+        """A turn of a conversation reached another gateway."""
+        lane, name = self.chance.choice(LANES), self.chance.randrange(12)
+        key = make_request(lane, [SYSTEM, *self.histories[lane, name]], session=str(name)).conversation
+        self.seen["useful"] += self.warmer.moved(key, self.now - self.chance.random(), self.now)
 
     def refuse_key(self):
         scope = self.chance.choice(LANES).scope
@@ -186,7 +192,7 @@ class Storm:
             self.end_warm: 300,
             self.hang_up: 5,
         }
-        weights |= {self.end_session: 5, self.refuse_key: 1, self.roll_back: 2}
+        weights |= {self.end_session: 5, self.move: 10, self.refuse_key: 1, self.roll_back: 2}
         weights |= {self.restart: 0.5, self.jump: 1, self.jump_back: 2}
         self.chance.choices(list(weights), list(weights.values()))[0]()
         self.admit()
@@ -195,7 +201,8 @@ class Storm:
         assert 0 <= self.warmer.prompt_bytes <= (0 if self.policy == "demand-only" else PROMPT_BYTES)
         assert self.warmer.tracked <= 20
         assert len(self.queue) == len(self.waiting) <= 6
-        assert self.wasted <= (wasted := self.warmer.wasted_warms(self.now))
+        wasted = self.warmer.wasted_warms(self.now)
+        assert self.wasted <= wasted
         assert wasted + self.seen["useful"] <= self.seen["warms"]
         self.wasted = wasted
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from policies.events import Headroom, Ledger, Usage
 from policies.warmer import Settings
-from tests.policies.world import SYSTEM, World, turns
+from tests.policies.world import SYSTEM, World
 
 
 @pytest.mark.parametrize("ttl", [1, 4, 300])

@@ -294,6 +294,27 @@ def test_a_conversation_that_another_gateway_holds_is_dropped():
     assert (world.sent, world.warmer.prompt_bytes) == ([], 0)
 
 
+def test_a_turn_on_another_gateway_makes_the_refreshes_useful_and_ends_them():
+    world = World("fixed")
+    world.ask(turns("a", 1))
+    world.wait(700)
+    key = world.request(turns("a", 2)).conversation
+    assert world.warmer.moved(key, -5, world.now) == 0
+    assert world.warmer.prompt_bytes > 0
+    assert world.warmer.moved(key, 699, world.now) == 2
+    world.wait(5000)
+    assert (len(world.sent), world.warmer.wasted_warms(world.now)) == (2, 0)
+
+
+def test_protection_sticks_whatever_the_session_id():
+    world = World("fixed")
+    world.ask(turns("a", 1), session="one")
+    world.ask(turns("a", 2))
+    world.ask(turns("a", 3), session="two", protected=True)
+    world.ask(turns("a", 4), session="three")
+    assert world.warmer.prompt_bytes == 0
+
+
 def test_a_shared_prefix_that_another_gateway_used_is_fresh_from_then():
     world = World("ranked")
     world.ask(turns("a", 1))
@@ -315,7 +336,7 @@ def test_a_tick_does_bounded_work_and_says_that_more_is_due():
     world = World("fixed")
     for name in range(1000):
         world.ask([(name, 2000)])
-    world.now = 284
+    world.now = 285
     sizes = []
     while world.warmer.next_tick() <= world.now:
         sizes.append(len(world.due()))

@@ -42,10 +42,10 @@ def test_the_kernel_matches_its_twin(candidates, requests, tokens):
     assert choose(values, costs, requests, tokens) == plain_select(values, costs, requests, tokens)
 
 
-@pytest.mark.parametrize(("requests", "tokens"), [(50, 1e4), (math.inf, 1e7), (30_000, math.inf), (900, 3e5)])
+@pytest.mark.parametrize(("requests", "tokens"), [(50, 1e4), (math.inf, 1e7), (20_000, math.inf), (900, 3e5)])
 def test_it_matches_over_several_passes(requests, tokens):
     chance = random.Random(1)
-    values = [float(chance.randrange(5000)) for _ in range(3 * FIRST_BATCH)]
+    values = [float(chance.randrange(5000)) for _ in range(30 * FIRST_BATCH)]
     costs = [float(chance.randrange(1, 1000)) for _ in values]
     assert choose(values, costs, requests, tokens) == plain_select(values, costs, requests, tokens)
 
@@ -70,7 +70,8 @@ from policies import scheduler
 scheduler.compile_kernels()
 assert scheduler.select.stats.cache_path is None
 def allocations(count):
-    arrays = np.arange(count) + 1.0, np.ones(count), count / 2, 1e9, np.empty(count, np.int64), np.empty(count)
+    values, order = np.arange(count) + 1.0, np.empty(count, np.int64)
+    arrays = values, np.ones(count), count / 2, 1e9, order, np.empty(count)
     before = rtsys.get_allocation_stats().alloc
     assert scheduler.select(*arrays) == count // 2
     return rtsys.get_allocation_stats().alloc - before
