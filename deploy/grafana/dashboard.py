@@ -1,0 +1,318 @@
+"""Prints the dashboard: `python deploy/grafana/dashboard.py > deploy/grafana/dashboards/warmgate.json`.
+
+Gateways that share a budget each report the whole of its limit and level, and only their own spend.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import TypeVar
+
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import common as options
+from grafana_foundation_sdk.models import dashboard as model
+
+AnyPanel = TypeVar("AnyPanel", stat.Panel, timeseries.Panel)
+Row = Iterator[stat.Panel | timeseries.Panel]
+
+SOURCE = options.DataSourceRef("prometheus", "${datasource}")
+JOB = 'job=~"$job"'
+UPSTREAM = f'{JOB}, upstream=~"$upstream"'
+REAL, WARM = f'{UPSTREAM}, traffic="real"', f'{UPSTREAM}, traffic="warm"'
+
+
+def total(counter: str, labels: str = UPSTREAM) -> str:
+    return f"sum(increase(warmgate_{counter}_total{{{labels}}}[$__range]))"
+
+
+def rate(counter: str, by: str, labels: str = UPSTREAM, window: str = "$__rate_interval") -> str:
+    return f"sum by ({by}) (rate(warmgate_{counter}_total{{{labels}}}[{window}]))"
+
+
+def billed(counter: str, labels: str = UPSTREAM, over_time: bool = False) -> str:
+    """Leaves out engines, whose refills cost idle time and no money."""
+    function, window = ("rate", "$__rate_interval") if over_time else ("increase", "$__range")
+    providers = f"max_over_time(warmgate_upstream_billed{{{UPSTREAM}}}[{window}]) == 1"
+    return (
+        f"sum({function}(warmgate_{counter}_total{{{labels}}}[{window}]) and on (job, upstream) {providers})"
+    )
+
+
+def gauge(merge: str, name: str, by: str, labels: str = UPSTREAM) -> str:
+    return f"{merge} by ({by}) (warmgate_{name}{{{labels}}})"
+
+
+def quantile(share: float, name: str, by: str = "", labels: str = UPSTREAM, window: str = "") -> str:
+    buckets = f"rate(warmgate_{name}_seconds_bucket{{{labels}}}[{window or '$__rate_interval'}])"
+    return f"histogram_quantile({share}, sum by ({by and by + ', '}le) ({buckets}))"
+
+
+def steps(base: str, *above: tuple[float, str]) -> dashboard.ThresholdsConfig:
+    thresholds = [model.Threshold(value, color) for value, color in ((None, base), *above)]
+    return dashboard.ThresholdsConfig().mode(model.ThresholdsMode.ABSOLUTE).steps(thresholds)
+
+
+def filled(panel: AnyPanel, title: str, unit: str, help_text: str, queries: dict[str, str]) -> AnyPanel:
+    for name, (legend, expression) in zip("ABCDEF", queries.items(), strict=False):
+        query = prometheus.Dataquery().ref_id(name).datasource(SOURCE).expr(expression).legend_format(legend)
+        panel.with_target(query.instant() if isinstance(panel, stat.Panel) else query.range())
+    return panel.title(title).description(help_text).unit(unit).datasource(SOURCE)
+
+
+def figure(title: str, unit: str, help_text: str, queries: dict[str, str]) -> stat.Panel:
+    panel = stat.Panel().span(4).height(5).graph_mode(options.BigValueGraphMode.NONE)
+    panel.color_mode(options.BigValueColorMode.VALUE).thresholds(steps("text"))
+    panel.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+    return filled(panel, title, unit, help_text, queries)
+
+
+def graph(title: str, unit: str, help_text: str, queries: dict[str, str]) -> timeseries.Panel:
+    legend = common.VizLegendOptions().show_legend(True).display_mode(options.LegendDisplayMode.LIST)
+    panel = timeseries.Panel().span(8).height(8).fill_opacity(10).axis_soft_min(0).legend(legend)
+    return filled(panel, title, unit, help_text, queries)
+
+
+def against_the_limit(panel: timeseries.Panel) -> timeseries.Panel:
+    line = common.GraphThresholdsStyleConfig().mode(options.GraphThresholdsStyleMode.DASHED)
+    return panel.axis_soft_max(1.05).thresholds(steps("transparent", (1, "red"))).thresholds_style(line)
+
+
+def answers() -> Row:
+    saving = f"{billed('captured_value')} - {billed('spend', WARM)}"
+    without_warming = f"{billed('captured_value')} + {billed('spend', REAL)}"
+    dollars = f"{total('captured_usd')} - {total('spend_usd', WARM)}"
+    for title, unit, help_text, expression, otherwise in (
+        ("Net saving", "short", "In uncached-token units.", saving, "no provider traffic"),
+        (
+            "Net saving, share of bill",
+            "percentunit",
+            "Of the input bill without warming.",
+            f"({saving}) / ({without_warming} > 0)",
+            "no provider traffic",
+        ),
+        (
+            "Net saving, dollars",
+            "currencyUSD",
+            "On models with usd_per_million_tokens.",
+            dollars,
+            "no prices set",
+        ),
+    ):
+        meaning = f"What warms saved, less what they cost, on providers, over the time range. {help_text}"
+        panel = figure(title, unit, meaning, {"net": expression})
+        yield panel.thresholds(steps("red", (0, "green"))).no_value(otherwise)
+    yield figure(
+        "Useful and wasted warms",
+        "short",
+        "A warm is useful once a real request profits from it, and wasted once none can.",
+        {"useful": total("useful_warms"), "wasted": total("wasted_warms")},
+    ).decimals(0)
+    yield (
+        figure(
+            "Quota violations",
+            "short",
+            "Requests and warms that an upstream refused for rate.",
+            {"refused": total("quota_violations")},
+        )
+        .decimals(0)
+        .thresholds(steps("green", (0.5, "red")))
+    )
+    yield figure(
+        "Time to first token",
+        "s",
+        "From arrival at the gateway, queueing included. A reply that is not streamed counts whole.",
+        {f"p{each}": quantile(each / 100, "time_to_first_token", window="$__range") for each in (50, 99)},
+    )
+
+
+def budgets() -> Row:
+    chosen = f'{JOB}, budget=~"$budget", unit!="spend"'
+    limit = f"({gauge('max', 'budget_limit', 'unit', chosen)} > 0)"
+    real, everything = (
+        rate("budget_spent", "unit", labels, "2m") for labels in (f'{chosen}, traffic="real"', chosen)
+    )
+    panel = graph(
+        "Use of $budget",
+        "percentunit",
+        "All gateways' settled spend against the limit, averaged over two minutes. The gap is warms.",
+        {
+            "{{unit}}: real": f"60 * {real} / {limit}",
+            "{{unit}}: real and warm": f"60 * {everything} / {limit}",
+        },
+    )
+    yield against_the_limit(panel).span(24).repeat("budget").repeat_direction("h").max_per_row(3)
+
+
+def traffic() -> Row:
+    remaining = gauge("min", "budget_remaining", "budget, unit", JOB)
+    limit = gauge("max", "budget_limit", "budget, unit", JOB)
+    yield against_the_limit(
+        graph(
+            "Budgets held now",
+            "percentunit",
+            "Spent in the current window or reserved by requests in flight. Daily budgets are here too.",
+            {"{{budget}} {{unit}}": f"1 - {remaining} / ({limit} > 0)"},
+        )
+    )
+    yield graph(
+        "Queued requests",
+        "short",
+        "Waiting for a budget or a replica, by tenant.",
+        {"{{tenant}}": gauge("sum", "queued_requests", "tenant")},
+    )
+    yield graph(
+        "Queue wait, p99",
+        "s",
+        "By tenant, counted when a request ends.",
+        {"{{tenant}}": quantile(0.99, "queue_wait", "tenant")},
+    )
+    yield graph(
+        "Requests",
+        "reqps",
+        "By the status answered, over all upstreams. 499 is a client that hung up.",
+        {"{{status}}": rate("requests", "status", JOB)},
+    )
+    yield graph(
+        "Upstream 429s and retries",
+        "reqps",
+        "A 429 means that a limit is set too high, or that something else uses the same key.",
+        {
+            "{{upstream}}: 429, {{traffic}}": rate("quota_violations", "upstream, traffic"),
+            "{{upstream}}: retries": rate("retries", "upstream"),
+        },
+    )
+    yield graph(
+        "Time to first token, by upstream",
+        "s",
+        "Queueing included.",
+        {f"{{{{upstream}}}} p{n}": quantile(n / 100, "time_to_first_token", "upstream") for n in (50, 99)},
+    )
+
+
+def cache() -> Row:
+    read, whole = (rate("tokens", "upstream, model", f'{REAL}, kind="{kind}"') for kind in ("read", "input"))
+    yield (
+        graph(
+            "Hit rate",
+            "percentunit",
+            "The share of real requests' input tokens that were read from cache.",
+            {"{{upstream}} {{model}}": f"{read} / ({whole} > 0)"},
+        )
+        .span(6)
+        .max(1)
+    )
+    yield graph(
+        "Saved and spent by warms",
+        "short",
+        "Uncached-token units a minute, on providers. A saving comes some time after the warms that earn it.",
+        {
+            "saved": f"60 * {billed('captured_value', over_time=True)}",
+            "spent": f"60 * {billed('spend', WARM, over_time=True)}",
+        },
+    ).span(6)
+    yield (
+        graph(
+            "Warms a minute",
+            "short",
+            "By what the reply showed. A refresh should read, and a refill should write.",
+            {"{{kind}} {{verdict}}": f"60 * {rate('warms', 'kind, verdict')} > 0"},
+        )
+        .span(6)
+        .no_value("no warms")
+    )
+    yield (
+        graph(
+            "Not warmed, a minute",
+            "short",
+            "Requests not kept for warming, and warms held back, by reason.",
+            {"{{reason}}": f"60 * {rate('warms_skipped', 'reason')}"},
+        )
+        .span(6)
+        .no_value("nothing skipped")
+    )
+
+
+def replicas() -> Row:
+    for title, help_text, merge, name in (
+        ("Healthy", "The share of gateways that route to each replica.", "avg", "healthy"),
+        ("In flight", "Real requests, from all gateways.", "sum", "in_flight"),
+        ("Queued prefill tokens", "Work ahead of a new request.", "sum", "queued_tokens"),
+        ("Cached tokens", "The most that any gateway believes a replica holds.", "max", "cached_tokens"),
+    ):
+        expression = gauge(merge, f"replica_{name}", "replica")
+        unit = "percentunit" if name == "healthy" else "short"
+        yield graph(title, unit, help_text, {"{{replica}}": expression}).span(6)
+
+
+def health() -> Row:
+    def each(name: str) -> str:
+        return gauge("sum", name, "instance", JOB)
+
+    yield graph(
+        "Gateways",
+        "short",
+        "One that bypasses Redis serves from its own share of each budget, and sends no warms.",
+        {"up": f"sum(up{{{JOB}}})", "bypassing Redis": f"sum(1 - warmgate_redis_up{{{JOB}}})"},
+    ).decimals(0)
+    yield graph("CPU", "percentunit", "Of one core.", {"{{instance}}": rate("cpu_seconds", "instance", JOB)})
+    yield graph(
+        "Memory",
+        "bytes",
+        "Resident, and the part of it that is prompts held for warming.",
+        {"{{instance}}": each("resident_memory_bytes"), "{{instance}} prompts": each("prompt_bytes")},
+    )
+    yield graph(
+        "Event loop, p99",
+        "s",
+        "Lag is added to every request and chunk. A gateway that lags needs more workers or CPU.",
+        {
+            "{{instance}} lag": quantile(0.99, "event_loop_lag", "instance", JOB),
+            "{{instance}} planning": quantile(0.99, "planning", "instance", JOB),
+        },
+    )
+    yield graph(
+        "Open files and reservations",
+        "short",
+        "Both follow the requests in flight.",
+        {"{{instance}} files": each("open_files"), "{{instance}} reservations": each("open_reservations")},
+    )
+    yield graph(
+        "Tracked prefixes",
+        "short",
+        "Entries in the prefix index.",
+        {"{{instance}}": each("tracked_prefixes")},
+    )
+
+
+def label_variable(label: str, series: str) -> dashboard.QueryVariable:
+    variable = dashboard.QueryVariable(label).datasource(SOURCE).query(f"label_values({series}, {label})")
+    variable.current(model.VariableOption(True, ["All"], ["$__all"])).multi(True).include_all(True)
+    return variable.refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED).sort(
+        model.VariableSort.ALPHABETICAL_ASC
+    )
+
+
+def build() -> model.Dashboard:
+    board = dashboard.Dashboard("warmgate").uid("warmgate").tags(["warmgate"])
+    board.time("now-30m", "now").refresh("10s").tooltip(model.DashboardCursorSync.CROSSHAIR)
+    board.with_variable(dashboard.DatasourceVariable("datasource").type("prometheus"))
+    board.with_variable(label_variable("job", "warmgate_upstream_billed"))
+    board.with_variable(label_variable("upstream", f"warmgate_upstream_billed{{{JOB}}}"))
+    board.with_variable(label_variable("budget", f'warmgate_budget_limit{{{JOB}, unit!="spend"}}'))
+    ids = itertools.count(1)
+    for title, row in (
+        ("Is it paying?", answers),
+        ("Budgets", budgets),
+        ("Traffic", traffic),
+        ("Cache", cache),
+        ("Replicas", replicas),
+        ("Gateway health", health),
+    ):
+        board.with_row(dashboard.Row(title).id(next(ids)))
+        for panel in row():
+            board.with_panel(panel.id(next(ids)))
+    return board.build()
+
+
+if __name__ == "__main__":
+    print(JSONEncoder(sort_keys=True, indent=2).encode(build()))
