@@ -13,7 +13,7 @@ from gateway.budgets.quota import Quota, account_of
 from gateway.budgets.reservation import Traffic
 from gateway.callers import Caller, hash_of
 from gateway.cold_bursts import ColdBursts
-from gateway.fleet import Fleet
+from gateway.fleet import Fleet, Replica
 from gateway.gate import Gate
 from gateway.peers import Peers
 from gateway.redis_link import HASH_KEY_ENV
@@ -102,6 +102,10 @@ class Backend:
     def held_key(self, tenant: config.Tenant | None) -> dict[str, str] | None:
         variable = (tenant and tenant.api_key_envs.get(self.config.name)) or self.config.api_key_env
         return self.profile.key_headers(os.environ[variable].strip()) if variable else None
+
+    def any_replica(self) -> Replica:
+        now = self.services.clock()
+        return max(self.fleet.pool.replicas, key=lambda replica: replica.healthy(now))
 
     @property
     def waiting(self) -> bool:

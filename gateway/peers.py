@@ -21,7 +21,8 @@ from policies.warmer import Warmer
 _SCRIPT = Script("gateway", "peers.lua")
 _ANSWER = msgspec.msgpack.Decoder(tuple[list[tuple[int, int]], list[tuple[str, int, bool]]])
 _USED, _PROTECT, _END_SESSION, _CLAIM, _CHECK = range(1, 6)
-_FLUSH_SECONDS = 0.2
+_LONGEST_FLUSH_SECONDS = 1.0
+_FLUSHES_A_TTL = 20
 _LARGEST_BATCH = 64
 _MOST_UNSENT = 50_000
 _MOST_HELD = 50_000
@@ -92,6 +93,7 @@ class Peers:
         self._held: OrderedDict[str, PrefixKey] = OrderedDict()
         self._urgent = asyncio.Event()
         self._flushing = asyncio.Lock()
+        self._shortest_ttl = float(_DAY_SECONDS)
 
     def used(self, request: Request, now: float, replica: str, inheritance: Inheritance) -> None:
         """`replica` is given where other gateways route by it, and so must hear at once."""
@@ -99,6 +101,9 @@ class Peers:
         lifetime, shortest = _lifetime(lane), lane.terms.min_tokens
         if request.tokens[-1] < shortest:
             return
+        if lane.terms.ttl and lane.terms.ttl < self._shortest_ttl:
+            self._shortest_ttl = lane.terms.ttl
+            self._urgent.set()
         links = len(request.chain)
         self._queue(
             _Item(_USED, request.conversation, lane.scope, now, lifetime, links, replica, 0, inheritance)
@@ -132,7 +137,8 @@ class Peers:
         item = _Item(verb, warm.key, lane.scope, warm.last_used, _lifetime(lane), links, "", warm.tokens[-1])
         await self.flush()
         try:
-            [(holder, age)] = await self._run([item])
+            async with self._flushing:
+                [(holder, age)] = await self._run([item])
         except FAILURES:
             return Holder.UNKNOWN, 0.0
         return Holder(holder), self._moment(age)
@@ -148,10 +154,12 @@ class Peers:
             self._warmer.import_model(stored)
 
     async def run(self) -> None:
+        loop = asyncio.get_running_loop()
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_FLUSH_SECONDS):
-                    await self._urgent.wait()
+            interval = self._budgets.milliseconds(self._shortest_ttl / _FLUSHES_A_TTL) / 1000
+            timer = loop.call_later(min(interval, _LONGEST_FLUSH_SECONDS), self._urgent.set)
+            await self._urgent.wait()
+            timer.cancel()
             self._urgent.clear()
             await self.flush(even_if_empty=bool(self._held))
 

@@ -56,6 +56,8 @@ class RedisLink:
         self.settings = settings
         self.gateway_id = secrets.token_hex(6)
         self._client = _client(settings)
+        self._direct: Any = None
+        self._direct_is_busy = False
         self._prefix = f"{{{settings.namespace}}}:v{FORMAT_VERSION}:"
         given = os.environ.get(HASH_KEY_ENV)
         self._key_is_given = bool(given)
@@ -81,15 +83,29 @@ class RedisLink:
             return await self._client.execute_command(*command)
 
     async def run(self, script: Script, keys: Sequence[str], argument: bytes | str) -> Any:
+        call = self.call if self._direct_is_busy or self.settings.mode == "cluster" else self._call_directly
         try:
-            return await self.call("EVALSHA", script.digest, len(keys), *keys, argument)
+            return await call("EVALSHA", script.digest, len(keys), *keys, argument)
         except NoScriptError:
             return await self.call("EVAL", script.source, len(keys), *keys, argument)
 
     async def reconnect(self) -> None:
         """A new client also finds a new primary or a new slot map."""
-        stale, self._client = self._client, _client(self.settings)
+        stale, self._client, self._direct = self._client, _client(self.settings), None
         await stale.aclose()
 
     async def close(self) -> None:
         await self._client.aclose()
+
+    async def _call_directly(self, *command: str | bytes | int) -> Any:
+        """On one connection that is kept: the client's pooling and retry layers cost more than the call."""
+        self._direct_is_busy = True
+        try:
+            async with asyncio.timeout(self.settings.timeout_seconds):
+                if self._direct is None:
+                    self._direct = await self._client.connection_pool.get_connection()
+                connection = self._direct
+                await connection.send_packed_command(connection.pack_command(*command), check_health=False)
+                return await connection.read_response()
+        finally:
+            self._direct_is_busy = False

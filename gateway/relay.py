@@ -54,10 +54,11 @@ class Relay:
         limits = attempt.backend.services.config.http
         upstream_seconds, client_seconds = limits.upstream_stall_seconds, limits.client_stall_seconds
         self._writing = True
-        await response.prepare(exchange.request)
-        feed, write = events.feed, response.write
+        writer = await response.prepare(exchange.request)
+        assert writer
+        self._writing = False
+        feed, write = events.feed, writer.write
         while chunk:
-            self._writing = False
             if shown := feed(chunk):
                 self._writing, patience.seconds = True, client_seconds
                 await write(shown)

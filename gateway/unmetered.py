@@ -100,13 +100,12 @@ async def _pass(
     query: str,
     body: bytes | None = None,
 ) -> web.Response:
-    services, now = backend.services, backend.services.clock()
+    services = backend.services
     credential = backend.held_key(caller.tenant) or caller.credential
     headers = {**protocol_headers(request), **credential}
     if backend.config.kind == "anthropic":
         headers.setdefault("anthropic-version", _ANTHROPIC_VERSION)
-    replica = max(backend.fleet.pool.replicas, key=lambda each: each.healthy(now))
-    url = endpoint(replica.url, path, query)
+    url = endpoint(backend.any_replica().url, path, query)
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             if body is None:

@@ -109,16 +109,16 @@ class WarmLoop:
 
     async def _warm(self, warm: Warm, replica: Replica | None) -> Usage | None:
         """Reports the warm to the core exactly once, also when it is cancelled."""
-        reservation, sent = None, False
+        reservation, reported = None, False
         try:
             route, prompt = self._route_of(warm)
             if not await self._is_ours(warm):
-                sent = True
+                reported = True
                 return None
             body = route.under_our_control(prompt.warm_body(route.warm_style, warm.part), WARM_PRIORITY)
             reservation = self._reservation(warm, route)
             await self._reserve(warm, route, reservation)
-            sent = True
+            reported = True
             return await self._send(warm, route, prompt, body, reservation, replica)
         except _NotSent as reason:
             self._backend.skipped(str(reason))
@@ -127,7 +127,7 @@ class WarmLoop:
         finally:
             if reservation:
                 reservation.settle(Costs(), self._services.clock())
-            if not sent:
+            if not reported:
                 self._warmer.unsent(warm, self._services.clock())
         return None
 
@@ -204,7 +204,7 @@ class WarmLoop:
         replica: Replica | None,
     ) -> Usage | None:
         services, backend = self._services, self._backend
-        replica = replica or backend.fleet.pool.replicas[0]
+        replica = replica or backend.any_replica()
         url = endpoint(replica.url, prompt.api.path, prompt.query)
         headers = {**prompt.headers, **(route.held_key or prompt.caller.credential)}
         started, reply, used, status = services.clock(), Reply(), reservation.costs, 0

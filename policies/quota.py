@@ -10,7 +10,7 @@ SLOTS = 120
 HOLD_MS = 1000
 
 
-class Limit(Struct, frozen=True):
+class Limit(Struct, frozen=True, cache_hash=True):
     key: str
     amount: int
     period: int = 60_000

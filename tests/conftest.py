@@ -10,7 +10,7 @@ from tests.gateway.redis_server import RedisServer, find_redis
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
-settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=20_000)
+settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=10_000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 

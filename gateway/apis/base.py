@@ -17,6 +17,7 @@ _LARGEST_COUNT = 10**9
 Number = int | float | str | None
 """Providers accept `100.0` and `"100"` for a count, so the gateway must too."""
 ABSENT = Raw()
+DONE = b"[DONE]"
 PLACEHOLDER = b'{"role":"user","content":"."}'
 
 
@@ -67,8 +68,8 @@ class Reply:
 
 def count(number: Number) -> int | None:
     """None for anything that is not a plausible count."""
-    if number is None:
-        return None
+    if number is None or (type(number) is int and 0 <= number <= _LARGEST_COUNT):
+        return number
     try:
         whole = int(float(number))
     except (ValueError, OverflowError):
@@ -136,7 +137,10 @@ class Api:
     path: ClassVar[str]
     dialect: ClassVar[str] = "openai"
     notable_events: ClassVar[re.Pattern[bytes]] = re.compile(rb'"usage"')
-    """Matches every stream event that `read_event` needs. The rest pass unparsed."""
+    """Matches every stream event that `read_event` needs, but for `DONE`. The rest pass unparsed.
+
+    It runs on every chunk, and is much quicker if all its alternatives start with the same literal.
+    """
 
     def read(self, body: bytes, scope: bytes = b"") -> Reading:
         # Each object costs far more memory parsed than its two bytes of JSON.

@@ -108,20 +108,28 @@ class ChainBuilder:
             self.end_link()
 
     def add_messages(self, messages: Sequence[Fields]) -> None:
-        update = self._hash.update
+        update, digest = self._hash.update, self._hash.intdigest
+        chain, sizes = self.chain, self.sizes
         for message in messages:
             role = message.pop("role", _NULL)
             content = message.pop("content", _NULL)
             update(role)
-            self._size += _FRAMING_BYTES
             if message:
                 self._add_fields(message, 1)
             if not self.opening and role == _USER:
+                self._size += _FRAMING_BYTES
                 self.add_each_block(content, blocks_of(content))
-                self.opening = len(self.chain)
-            else:
+                self.opening = len(chain)
+            elif self._marked or memoryview(content)[0] == _OPEN_BRACKET:
+                self._size += _FRAMING_BYTES
                 self._add_content(content, 1)
                 self.end_link()
+            else:
+                # The same as above, without its five calls: a long prompt has hundreds of these.
+                update(content)
+                self._size = size = self._size + _FRAMING_BYTES + len(content)
+                chain.append(digest())
+                sizes.append(size)
 
     def mark_last_link(self, marker: Raw) -> None:
         self._note_tier(marker)

@@ -8,6 +8,7 @@ from msgspec.json import Decoder
 from gateway.apis import splice
 from gateway.apis.base import (
     ABSENT,
+    DONE,
     Api,
     Number,
     Reading,
@@ -151,10 +152,10 @@ def _usage_of(chunk: _Chunk) -> Usage | None:
 
 
 class CompletionApi(Api):
-    notable_events = re.compile(rb'"(?:usage"\s*:\s*\{|finish_reason"\s*:\s*"|error")|\[DONE]')
+    notable_events = re.compile(rb'"(?:usage"\s*:\s*\{|finish_reason"\s*:\s*"|error")')
 
     def read_event(self, data: bytes, reply: Reply) -> bool:
-        if data == b"[DONE]":
+        if data == DONE:
             reply.ended = True
             return False
         chunk = splice.parse(_CHUNK, data)

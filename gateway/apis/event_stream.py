@@ -2,7 +2,7 @@
 
 import re
 
-from gateway.apis.base import Api, Reply
+from gateway.apis.base import DONE, Api, Reply
 from gateway.errors import Refusal
 
 LONGEST_EVENT_BYTES = 64 << 20
@@ -33,7 +33,7 @@ class EventStream:
         return self._hide_usage or not self._partial
 
     def feed(self, chunk: bytes) -> bytes:
-        if not self._partial and chunk.endswith(b"\n\n") and not self._is_notable(chunk):
+        if not self._partial and chunk.endswith(b"}\n\n") and not self._is_notable(chunk):
             return chunk
         shown = self._take_events(chunk)
         return shown if self._hide_usage else chunk
@@ -67,7 +67,7 @@ class EventStream:
         return b"".join(shown)
 
     def _read(self, event: bytes | bytearray) -> bool:
-        if not self._is_notable(event):
+        if not self._is_notable(event) and DONE not in event:
             return False
         data = b"\n".join(line[5:] for line in event.splitlines() if line.startswith(b"data:"))
         try:

@@ -17,7 +17,8 @@ from policies.quota import Answer, Merge, Operation, Reserve
 _HEARTBEAT = Script("gateway.budgets", "heartbeat.lua")
 _HEARTBEAT_SECONDS = 1.0
 _PROBE_SECONDS = 0.5
-_LAZY_SECONDS = 0.02
+_LAZY_SECONDS = 0.05
+_GATHER_SECONDS = 0.002
 _REJOIN_MS = 2000
 _HANDOVER_SECONDS = 0.3
 _LARGEST_BATCH = 512
@@ -87,10 +88,13 @@ class SharedStore:
                     next_beat = loop.time() + _HEARTBEAT_SECONDS
                     loop.call_at(next_beat + 0.01, self._wake.set)
                     await self._beat()
-                await self._flush()
+                answered = await self._flush()
             except FAILURES as error:
                 self._go_alone(error)
                 continue
+            if answered > 1:
+                # Requests are arriving faster than round trips, so let one call carry more of them.
+                await asyncio.sleep(_GATHER_SECONDS)
             await self._wake.wait()
             self._wake.clear()
 
@@ -109,16 +113,18 @@ class SharedStore:
         if self._pending:
             self._wake.set()
 
-    async def _flush(self) -> None:
-        batch = self._pending[:_LARGEST_BATCH]
+    async def _flush(self) -> int:
+        """Returns how many callers were waiting for their answers."""
+        batch, answered = self._pending[:_LARGEST_BATCH], 0
         if not batch:
-            return
+            return 0
         answers = await self._redis.apply([operation for operation, _ in batch])
         del self._pending[: len(batch)]
         for (operation, waiter), answer in zip(batch, answers, strict=True):
             self._remember(operation, answer)
             if waiter is None:
                 continue
+            answered += 1
             if waiter.cancelled():
                 give_back(self, operation, answer)
             else:
@@ -127,6 +133,7 @@ class SharedStore:
             self._wake.set()
         elif self._pending and self._lazy_timer is None:
             self._lazy_timer = asyncio.get_running_loop().call_later(_LAZY_SECONDS, self._flush_lazily)
+        return answered
 
     def _remember(self, operation: Operation, answer: Answer) -> None:
         if isinstance(operation, Reserve):
