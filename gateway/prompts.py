@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gateway.apis.base import Api, WarmStyle
 from gateway.callers import Caller
+from gateway.errors import Refusal
 from gateway.fleet.steps import shorten
 
 _BOOKKEEPING_BYTES = 512
@@ -26,7 +27,11 @@ class HeldPrompt(Struct, frozen=True, gc=False):
         return len(self.body) + _BOOKKEEPING_BYTES
 
     def cut(self, links: int) -> "HeldPrompt":
-        return replace(self, body=self.api.cut(self.body, links))
+        try:
+            return replace(self, body=self.api.cut(self.body, links))
+        except Refusal:
+            # A body that repeats a field can be relayed but not edited. An empty one is skipped as a warm.
+            return replace(self, body=b"")
 
     def warm_body(self, style: WarmStyle, part: float = 1.0) -> bytes:
         return self.api.warm(shorten(self.body, part), style)

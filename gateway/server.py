@@ -31,7 +31,7 @@ _FIXED_AT_START = ("host", "port", "workers", "redis", "record", "time_scale")
 _HOUSEKEEPING_SECONDS = 0.5
 _KEEPALIVE_SECONDS = 75
 _LONGEST_HEADER_BYTES = 16_384
-_UNREAD_BODY_SECONDS = 2
+_UNREAD_BODY_SECONDS = 5
 
 
 def serve(launch: Launch, listener: socket.socket) -> None:

@@ -45,7 +45,7 @@ def blocks_of(content: Raw | None) -> list[Fields] | None:
         return None
     try:
         return _BLOCKS.decode(content)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
 
 

@@ -118,7 +118,7 @@ class _Chunk(Struct):
     error: Raw = ABSENT
 
 
-_BODY = Decoder(_Body)
+_BODY = Decoder(_Body, strict=False)
 _CHUNK = Decoder(_Chunk)
 _STREAM_OPTIONS: Decoder[_StreamOptions | None] = Decoder(_StreamOptions | None)
 

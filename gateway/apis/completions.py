@@ -29,7 +29,7 @@ class _EmbeddingsBody(Struct):
     input: Raw = ABSENT
 
 
-_BODY = Decoder(_Body)
+_BODY = Decoder(_Body, strict=False)
 _EMBEDDINGS_BODY = Decoder(_EmbeddingsBody)
 
 

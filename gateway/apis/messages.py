@@ -72,7 +72,7 @@ class _Event(_Message):
     delta: _Message | None = None
 
 
-_BODY = Decoder(_Body)
+_BODY = Decoder(_Body, strict=False)
 _EVENT = Decoder(_Event)
 _TYPED: Decoder[_Typed | None] = Decoder(_Typed | None)
 _OUTPUT_CONFIG: Decoder[_OutputConfig | None] = Decoder(_OutputConfig | None)

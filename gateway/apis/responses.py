@@ -72,7 +72,7 @@ class _Event(Struct):
     response: _Response | None = None
 
 
-_BODY = Decoder(_Body)
+_BODY = Decoder(_Body, strict=False)
 _RESPONSE = Decoder(_Response)
 _EVENT = Decoder(_Event)
 

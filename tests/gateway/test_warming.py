@@ -108,17 +108,27 @@ async def test_a_shared_prefix_is_warmed_once_by_two_gateways(warming, start_pro
 async def test_twenty_interleaved_chats_are_each_refreshed(warming, start_provider):
     provider = await start_provider(ttl=TTL)
     gateway = await warming(provider)
-    for number, name in itertools.product((1, 2), range(20)):
-        body = turn(number, f"chat-{name}-")
-        await gateway.post(
-            {"model": "m", "messages": [{"role": "system", "content": LONG}, *body["messages"]]}
-        )
+    for messages, name in itertools.product((1, 3), range(20)):
+        said = [
+            {"role": role, "content": f"chat-{name}-{index}"}
+            for index, role in enumerate(("user", "assistant", "user")[:messages])
+        ]
+        await gateway.post({"model": "m", "messages": [{"role": "system", "content": LONG}, *said]})
 
     def refreshed(name):
-        warms = [each for each in mentions(provider, f"chat-{name}- 2")[1:] if each.usage]
+        warms = [each for each in mentions(provider, f"chat-{name}-2")[1:] if each.usage]
         return warms and warms[0].usage.read_tokens == warms[0].usage.input_tokens
 
     await until(lambda: all(map(refreshed, range(20))))
+
+
+async def test_a_body_that_cannot_be_edited_is_served_and_not_warmed(warming, provider):
+    gateway = await warming(provider, policy="ranked")
+    for number in range(4):
+        body = json.dumps(chat(f"question {number}", system=LONG)).replace("{", '{"model": "m", ', 1)
+        assert (await gateway.post(body.encode())).status == 200
+    await until(lambda: gateway.metric("warms_skipped_total", reason="no_safe_warm"))
+    assert len(provider.log) == 4
 
 
 async def test_a_refresh_counts_from_the_start_of_a_slow_request(warming, start_provider):
