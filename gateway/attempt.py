@@ -18,11 +18,9 @@ from gateway.peers import Inheritance
 from gateway.prompts import HeldPrompt
 from gateway.route import Route
 from gateway.upstreams.profile import endpoint
-from policies.admission import Ticket
+from policies.admission import SMALL, Ticket, size_class
 from policies.events import Request, Usage
 from policies.warmer import Visit
-
-_LARGE_SHARE_OF_A_LIMIT = 1 / 30
 
 
 def _book_inherited(ledgers: Ledgers, route: Route, tokens: int) -> None:
@@ -70,9 +68,9 @@ class Attempt:
         now = self._services.clock()
         tokens = route.estimator.likely_input(exchange.reading.size)
         limits = [budget.limit.amount for budget in route.quota.budgets if budget.unit == "tokens"]
-        is_large = bool(limits) and tokens > _LARGE_SHARE_OF_A_LIMIT * min(limits)
+        size = size_class(tokens, min(limits)) if limits else SMALL
         tenant = exchange.caller.tenant
-        self.ticket = Ticket(tenant.name, exchange.hints.priority, tokens, is_large, now, tenant.weight)
+        self.ticket = Ticket(tenant.name, exchange.hints.priority, tokens, size, now, tenant.weight)
         route.estimator.sent()
         try:
             if self._request and self._services.config.queue.hold_cold_bursts:

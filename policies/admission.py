@@ -2,7 +2,8 @@
 
 The next ticket is the one whose tenant would have had the fewest tokens lately, its own included. A
 quiet tenant therefore passes a flood. Both that usage and a waiting ticket's size fade with time, so
-a large request rises to the front and stays there while the budget fills.
+a large request rises to the front and stays there while the budget fills. A huge one would take too
+long to rise, and would then block everyone, so it goes just ahead of whoever has a backlog.
 """
 
 import math
@@ -13,8 +14,14 @@ from dataclasses import dataclass
 PRIORITIES = ("high", "normal", "low")
 _CLASS_WEIGHTS = (4.0, 1.0, 0.25)
 _MEMORY_SECONDS = 60.0
+_BACKLOG_SECONDS = 5.0
+SMALL, LARGE, HUGE = range(3)
 
-_Flow = tuple[str, int, bool]
+_Flow = tuple[str, int, int]
+
+
+def size_class(tokens: int, limit: int) -> int:
+    return HUGE if tokens > limit / 6 else LARGE if tokens > limit / 30 else SMALL
 
 
 @dataclass(slots=True, eq=False)
@@ -23,14 +30,19 @@ class Ticket:
     priority: int
     """An index into `PRIORITIES`."""
     tokens: int
-    large: bool
-    """Large tickets queue apart from small ones, which would otherwise wait behind them."""
+    size: int
+    """Each `size_class` queues apart, so that none waits behind another's backlog."""
     arrived: float
     weight: float = 1.0
 
     @property
     def flow(self) -> _Flow:
-        return self.tenant, self.priority, self.large
+        return self.tenant, self.priority, self.size
+
+    @property
+    def pull(self) -> float:
+        """Its tenant's weight and its class's together."""
+        return self.weight * _CLASS_WEIGHTS[self.priority]
 
 
 class _Fading:
@@ -58,7 +70,7 @@ class FairQueue:
         """Tickets by tenant."""
         self._flows: dict[_Flow, dict[Ticket, None]] = {}
         self._usage: defaultdict[str | _Flow, _Fading] = defaultdict(_Fading)
-        self._large_usage: defaultdict[str, _Fading] = defaultdict(_Fading)
+        self._huge_usage: defaultdict[str, _Fading] = defaultdict(_Fading)
 
     def __len__(self) -> int:
         return sum(self.waiting.values())
@@ -90,16 +102,16 @@ class FairQueue:
         """Count a ticket's tokens, whether or not it had to wait."""
         for key in (ticket.tenant, ticket.flow):
             self._usage[key].add(ticket.tokens, now)
-        if ticket.large:
-            self._large_usage[ticket.tenant].add(ticket.tokens, now)
+        if ticket.size == HUGE:
+            self._huge_usage[ticket.tenant].add(ticket.tokens, now)
 
     def rank(self, ticket: Ticket, now: float) -> float:
         """Lower goes first. Comparable between gateways, to decide who may hold a shared budget."""
         share = self._share(ticket.tenant, ticket, now)
-        if not ticket.large and (large := self._large_usage.get(ticket.tenant)):
-            # One large request should not stall its tenant's trickle of small ones.
-            share = min(share, 2 * (share - large.at(now)))
-        return share / (ticket.weight * _CLASS_WEIGHTS[ticket.priority])
+        if ticket.size == SMALL and (huge := self._huge_usage.get(ticket.tenant)):
+            # One huge request should not stall its tenant's trickle of small ones.
+            share -= huge.at(now)
+        return share / ticket.pull
 
     def next(self, now: float, blocked: Container[str] = ()) -> Ticket | None:
         """The ticket to try now, passing over tenants that wait on a budget of their own."""
@@ -117,7 +129,20 @@ class FairQueue:
         return min((head for _, head in turns.values()), key=lambda head: self.rank(head, now))
 
     def _share(self, key: str | _Flow, ticket: Ticket, now: float) -> float:
-        return self._usage[key].at(now) + ticket.tokens * _faded(now - ticket.arrived)
+        usage = self._usage[key].at(now)
+        if ticket.size == HUGE and (rivals := self._backlog_usage(key, ticket, now)):
+            return max(usage, min(usage + ticket.tokens, min(rivals) * ticket.pull))
+        return usage + ticket.tokens * _faded(now - ticket.arrived)
+
+    def _backlog_usage(self, key: str | _Flow, ticket: Ticket, now: float) -> list[float]:
+        """Of each flow with a backlog: its tenant's, or its own where it vies for one tenant's turn."""
+        usages = []
+        for flow, tickets in self._flows.items():
+            head = next(iter(tickets))
+            if head.size != HUGE and now - head.arrived >= _BACKLOG_SECONDS:
+                is_sibling = key == ticket.flow and head.tenant == ticket.tenant
+                usages.append(self._usage[flow if is_sibling else head.tenant].at(now) / head.pull)
+        return usages
 
 
 class RetryBudget:

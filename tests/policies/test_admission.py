@@ -4,7 +4,7 @@ import collections
 
 import pytest
 
-from policies.admission import FairQueue, Ticket
+from policies.admission import SMALL, FairQueue, Ticket, size_class
 
 TPM = 120_000
 HIGH, NORMAL, LOW = range(3)
@@ -21,7 +21,7 @@ def run(senders, seconds, weights=None):
             while due[index] <= now:
                 due[index] += interval
                 ticket = Ticket(
-                    tenant, priority, tokens, tokens > TPM / 30, now, (weights or {}).get(tenant, 1)
+                    tenant, priority, tokens, size_class(tokens, TPM), now, (weights or {}).get(tenant, 1)
                 )
                 origin[ticket] = index
                 queue.push(ticket)
@@ -43,6 +43,20 @@ def test_a_quiet_tenant_passes_a_flood_and_a_large_request_gets_through(owner):
     assert waits[2][0] < 90
 
 
+@pytest.mark.parametrize("owner", ["flood", "quiet", "third"])
+def test_a_huge_request_passes_a_backlog_of_large_ones_and_stalls_no_trickle(owner):
+    large_flood = ("flood", NORMAL, TPM // 20, 0, 1)
+    trickle, huge = ("quiet", NORMAL, 600, 0, 1), (owner, NORMAL, TPM // 2, 120, 999)
+    waits = run([FLOOD, large_flood, trickle, huge], 240)
+    assert len(waits[2]) >= 239 and max(waits[2]) < 1
+    assert waits[3][0] < 60
+
+
+def test_a_flood_of_huge_requests_gets_only_its_share():
+    waits = run([FLOOD, ("other", NORMAL, TPM // 4, 0, 2)], 900)
+    assert TPM // 4 * len(waits[1]) / (1000 * len(waits[0])) == pytest.approx(1, abs=0.35)
+
+
 def test_tokens_are_shared_by_weight_whatever_the_requests_size():
     waits = run([("a", NORMAL, 3000, 0, 0.1), ("b", NORMAL, 500, 0, 0.02)], 300, weights={"b": 2})
     assert 500 * len(waits[1]) / (3000 * len(waits[0])) == pytest.approx(2, rel=0.15)
@@ -57,7 +71,7 @@ def test_a_high_class_goes_first_and_a_low_one_does_not_starve(tenant):
 
 def test_a_full_queue_turns_away_the_longest_tenants_newest():
     queue = FairQueue(3, 20)
-    flood = [Ticket("flood", NORMAL, 1, False, at) for at in range(4)]
+    flood = [Ticket("flood", NORMAL, 1, SMALL, at) for at in range(4)]
     assert [queue.push(ticket) for ticket in flood] == [None, None, None, flood[3]]
-    assert queue.push(Ticket("quiet", NORMAL, 1, False, 9)) is flood[2]
+    assert queue.push(Ticket("quiet", NORMAL, 1, SMALL, 9)) is flood[2]
     assert queue.waiting == {"flood": 2, "quiet": 1}
