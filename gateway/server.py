@@ -36,6 +36,7 @@ _UNREAD_BODY_SECONDS = 5
 
 def serve(launch: Launch, listener: socket.socket) -> None:
     log.configure(launch.config.log_level)
+    _quieten_garbage_collector()  # Before any Redis call, which its pause could time out.
     try:
         uvloop.run(_serve(launch, listener))
     finally:
@@ -110,7 +111,6 @@ class _Server:
         runner = web.ServerRunner(self._http, shutdown_timeout=1)
         await runner.setup()
         try:
-            _quieten_garbage_collector()
             await web.SockSite(runner, listener, backlog=4096).start()
             self._announce()
             while await self._signals.get() == signal.SIGHUP:
