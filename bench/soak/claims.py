@@ -1,0 +1,152 @@
+"""What must be true after the soak. Some claims only show that the run was hard enough to mean something."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from bench.soak.faults import Faults
+from bench.soak.rig import GATEWAYS, REDIS_TIMEOUT_SECONDS, Member, Rig
+from bench.soak.traffic import CYCLE_SECONDS, CYCLES, OUTPUT_TOKENS, Call
+from gateway.config import MEBIBYTE
+from gateway.status import Status
+
+LEASE_SLACK_SECONDS = 5.0
+"""A window's two seconds for transit, a slot's width, and the age of a level that a gateway shows."""
+_BUSY_ENOUGH = 0.95
+_MOST_GROWTH_MEBIBYTES = 3
+_MOST_EXTRA_FILES = 8
+"""The pool of Redis connections opens as it is needed."""
+
+
+class Claim(NamedTuple):
+    text: str
+    holds: bool
+    evidence: str
+
+
+@dataclass
+class Outcome:
+    rig: Rig
+    faults: Faults
+    calls: list[Call]
+    began: float
+    at_rest: list[Status]
+    """Of each live gateway, one lease after the last reply."""
+
+    def claims(self) -> Iterator[Claim]:
+        yield from self._limits()
+        yield self._failures()
+        yield from self._leases()
+        yield from self._redis()
+        yield from self._resources()
+        errors = Counter(
+            line["event"] for member in self.rig.members for line in member.log() if line["level"] == "error"
+        )
+        yield Claim("No gateway logs an error", not errors, str(dict(errors) or "none"))
+
+    def _clock(self, moment: float) -> str:
+        return f"{(moment - self.began) * self.rig.speed:.0f} s"
+
+    def _limits(self) -> Iterator[Claim]:
+        log, limit = self.rig.provider.log, self.rig.token_limit
+        refused = [row for row in log if row.status == 429]
+        when = f", from {self._clock(refused[0].at)} to {self._clock(refused[-1].at)}" if refused else ""
+        yield Claim(
+            "The upstream's limiter refuses nothing",
+            not refused,
+            f"{len(refused)} of {len(log):,}{when}; it ran up to {self.rig.worst_lag:.1f} s late",
+        )
+        served = [(row.at, row.usage.input_tokens + row.usage.output_tokens) for row in log if row.usage]
+        at, tokens = np.array(served).T
+        totals = np.concatenate(([0], np.cumsum(tokens)))
+        use = (totals[1:] - totals[np.searchsorted(at, at - self.rig.window)]) / limit
+        cycle = (at - self.began) * self.rig.speed // CYCLE_SECONDS
+        peaks = [use[cycle == number].max() for number in range(CYCLES)]
+        shown = ", ".join(f"{peak:.1%}" for peak in peaks)
+        yield Claim(
+            "Every rush uses up the token limit", min(peaks) >= _BUSY_ENOUGH, f"busiest windows {shown}"
+        )
+
+    def _failures(self) -> Claim:
+        arrived = {row.tag: row.at for row in reversed(self.rig.provider.log)}
+        causes: Counter[str] = Counter()
+        for tag, call in enumerate(self.calls):
+            killed_at = call.member.killed_at
+            if call.failure is None:
+                continue
+            if killed_at and call.sent_at <= killed_at <= call.ended_at:
+                causes["on the killed gateway"] += 1
+            elif any(arrived.get(tag, np.inf) <= reset <= call.ended_at for reset in self.faults.resets):
+                causes["at the upstream when it reset"] += 1
+            elif any(call.sent_at <= reset <= call.ended_at <= reset + 1 for reset in self.faults.resets):
+                causes["on their way there"] += 1
+            else:
+                causes[f"UNEXPLAINED ({call.failure})"] += 1
+        return Claim(
+            "Only requests in flight on a killed part fail",
+            not any(cause.startswith("UNEXPLAINED") for cause in causes),
+            f"of {len(self.calls):,}: " + ", ".join(f"{n} {cause}" for cause, n in causes.most_common(6)),
+        )
+
+    def _leases(self) -> Iterator[Claim]:
+        tokens, seconds = self.faults.stranded_tokens, self.faults.stranded_seconds
+        yield Claim(
+            "A dead gateway's reservations end with their lease",
+            tokens > 0 and seconds <= self.rig.window + LEASE_SLACK_SECONDS,
+            f"{tokens:,} tokens, free {seconds:.1f} s after the kill; a window is {self.rig.window:g} s",
+        )
+        budgets = [budget for status in self.at_rest for budget in status.budgets]
+        held = sum(budget.limit - budget.remaining for budget in budgets)
+        still_open = sum(status.totals.open_reservations for status in self.at_rest)
+        yield Claim(
+            "One lease after the last reply, nothing is reserved",
+            len(budgets) >= GATEWAYS and not held and not still_open,
+            f"{still_open} open, {held} held in {len(budgets)} readings of a budget",
+        )
+
+    def _redis(self) -> Iterator[Claim]:
+        outages = self.faults.redis_outages
+        rejoins = [sum(line["event"] == "redis_up" for line in each.log()) for each in self._survivors]
+        yield Claim(
+            "Gateways notice each Redis outage, and rejoin",
+            min(rejoins) >= len(outages) and all(status.redis == "up" for status in self.at_rest),
+            f"{len(outages)} outages; rejoined {' and '.join(map(str, rejoins))} times",
+        )
+        # Only a warm caps its answer below the scripted length.
+        answered = ((row.at, row.usage) for row in self.rig.provider.log if row.status == 200)
+        warms = [at for at, usage in answered if usage and usage.output_tokens < OUTPUT_TOKENS]
+        blind = sum(began + REDIS_TIMEOUT_SECONDS < at < ended for at in warms for began, ended in outages)
+        yield Claim(
+            "Warms are sent, but never while Redis is away",
+            bool(warms) and not blind,
+            f"{len(warms):,} warms, {blind} in an outage",
+        )
+
+    @property
+    def _survivors(self) -> list[Member]:
+        return [member for member in self.rig.members[:GATEWAYS] if member.killed_at is None]
+
+    def _mebibytes(self, member: Member, cycle: int) -> float:
+        return statistics.median(
+            reading.memory_bytes / MEBIBYTE
+            for reading in member.readings
+            if (reading.at - self.began) * self.rig.speed // CYCLE_SECONDS == cycle
+        )
+
+    def _resources(self) -> Iterator[Claim]:
+        memory = [[self._mebibytes(member, cycle) for cycle in range(CYCLES)] for member in self._survivors]
+        yield Claim(
+            "Memory stays flat",
+            all(last - middle <= _MOST_GROWTH_MEBIBYTES for _, middle, last in memory),
+            "median MiB by cycle: " + "; ".join(", ".join(f"{each:.1f}" for each in row) for row in memory),
+        )
+        files = [[reading.open_files for reading in member.readings] for member in self.rig.alive]
+        yield Claim(
+            "Open files stay flat",
+            all(row[-1] - row[0] <= _MOST_EXTRA_FILES for row in files),
+            "first, most, last: " + "; ".join(f"{row[0]}, {max(row)}, {row[-1]}" for row in files),
+        )
