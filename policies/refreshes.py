@@ -14,7 +14,7 @@ from policies.warming.base import MAX_QUOTAS, Candidate, Policy, break_even, ref
 
 Verdict = Literal["read", "wrote", "unknown", "failed"]
 
-REVIEWS_PER_TICK = 128
+REVIEWS_PER_TICK = 64
 WRITES_BEFORE_PAUSE = 3
 PAUSE_TTLS, LONGEST_PAUSE_TTLS = 5, 80
 SCARCE_LEAD = 30.0
