@@ -68,7 +68,8 @@ def six_candidates() -> str:
         np.empty(6, np.int64),
         np.empty(6),
     )
-    inside = partial(numba.njit(plan_repeatedly), values, costs, order, ranks, 1000)
+    repeated: Callable[..., object] = numba.njit(plan_repeatedly)
+    inside = partial(repeated, values, costs, order, ranks, 1000)
     inside()
     compiled, arrays, lists = fastest(
         inside,
