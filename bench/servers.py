@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import resource
 import shutil
 import subprocess
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from loadgen.replay.processes import START_SECONDS, Server, fetch, free_port, la
 
 NOT_INSTALLED = "not installed: run bench/peers.sh"
 _STOP_SECONDS = 20
+_OPEN_FILES = 32_768
 _BUNDLED = (
     "MODEL_COST_MAP",
     "ANTHROPIC_BETA_HEADERS",
@@ -34,6 +36,12 @@ _LITELLM_ENVIRONMENT = {
 
 def is_installed(peer: str) -> bool:
     return (TOOLS / "done" / peer).exists()
+
+
+def allow_many_sockets() -> None:
+    """Here, and in every server started afterwards."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _OPEN_FILES), most))
 
 
 def process_tree(pid: int) -> list[psutil.Process]:

@@ -8,5 +8,9 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
 
+def verdict(met: bool | None) -> str:
+    return "undecided" if met is None else "met" if met else "missed"
+
+
 def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)

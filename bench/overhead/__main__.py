@@ -1,7 +1,6 @@
 """`python -m bench.overhead`."""
 
 import os
-import resource
 import shlex
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from bench.overhead.cases import CASES
 from bench.overhead.rig import PROXIES, build_rig
 from bench.overhead.speed import Comparison
 from bench.overhead.targets import Target
+from bench.servers import allow_many_sockets
 from bench.tables import markdown
 from gateway.errors import BadInput, run_command
 
@@ -47,8 +47,7 @@ def main(
     """Measure warmgate's overhead beside other proxies, and print it as Markdown."""
     parts, names = _chosen(cases, PARTS, "--cases"), _chosen(proxies, PROXIES, "--proxies")
     interpreter = shlex.split(python) if python else [sys.executable]
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 16 * memory.STREAMS), most_files))
+    allow_many_sockets()
 
     async def measure(folder: Path) -> list[Target]:
         targets = []

@@ -77,5 +77,7 @@ async def measure(rig: Rig) -> list[Target]:
     async with rig.warmgate() as gateway:
         await load.closed_loop(gateway, CASES["stream"], iter(range(load.CLIENTS)))
         streams = await _many_streams(rig, gateway)
-    async with rig.warmgate(prompt_mebibytes=PROMPT_MEBIBYTES, tracked_prefixes=TRACKED_PREFIXES) as gateway:
+    # `learned` soon stops holding prompts that never return, so it would not reach the cap.
+    capped = rig.warmgate("fixed", prompt_mebibytes=PROMPT_MEBIBYTES, tracked_prefixes=TRACKED_PREFIXES)
+    async with capped as gateway:
         return [streams, await _endless_prefixes(gateway), slow]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import median
 
+import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.engines.launch import scrape
@@ -19,7 +20,7 @@ from bench.tables import progress
 from loadgen.replay.processes import Server, fetch
 
 FEW, MANY = 100, 100_000
-_DUE_TOGETHER = 5_000
+_BURST, _TURNS = 6_000, 3
 _SMALL = CASES["small"]
 
 
@@ -40,9 +41,16 @@ async def _tick_counts(gateway: Server) -> dict[float, float]:
     }
 
 
-async def _longest_tick(gateway: Server, request_seconds: float) -> Target:
+async def _warms(gateway: Server) -> float:
+    return (await scrape(f"{gateway.url}/metrics"))["warmgate_warms_total"]
+
+
+async def _longest_tick(gateway: Server, policy: str, first: int, request_seconds: float) -> Target:
     """Ticks have work only when refreshes fall due, so a burst goes to a model with a short TTL."""
-    burst = iter(range(MANY, MANY + _DUE_TOGETHER))
+    url = f"{gateway.url}/warmgate/policy"
+    async with aiohttp.request("PUT", url, json={"policy": policy}, raise_for_status=True):
+        warms_before = await _warms(gateway)
+    burst = (first + number // _TURNS for number in range(_BURST))
     await load.closed_loop(gateway, replace(_SMALL, model=BRIEF_MODEL), burst, BRIEF_TTL * 0.7)
     before = await _tick_counts(gateway)
     await asyncio.sleep(BRIEF_TTL + 1)
@@ -50,9 +58,9 @@ async def _longest_tick(gateway: Server, request_seconds: float) -> Target:
     ticks, allowed = counts[math.inf], 10 * request_seconds
     upper = min(most for most, count in counts.items() if count == ticks)
     lower = max((most for most in counts if most < upper), default=0)
-    warms = (await scrape(f"{gateway.url}/metrics"))["warmgate_warms_total"]
+    warms = await _warms(gateway) - warms_before
     return Target(
-        f"longest warm tick, {MANY:,} prefixes",
+        f"longest warm tick, {MANY:,} prefixes, `{policy}`",
         f"at most ten 2 KB requests, {allowed * 1000:.1f} ms",
         f"{lower * 1000:g} to {upper * 1000:g} ms, in {ticks:,.0f} ticks that sent {warms:,.0f} warms",
         True if ticks and upper <= allowed else False if lower >= allowed else None,
@@ -84,6 +92,10 @@ async def measure(rig: Rig, rounds: int, seconds: float) -> list[Target]:
             f"{crowded / usual:.2f} ({crowded * 1e6:,.0f} µs against {usual * 1e6:,.0f}; {sizes})",
             crowded <= 1.15 * usual,
         )
-        tick = await _longest_tick(many, usual)
+        # `learned` has more to work out, and `fixed` more to send.
+        ticks = [
+            await _longest_tick(many, policy, MANY + number * _BURST, usual)
+            for number, policy in enumerate(("learned", "fixed"))
+        ]
         await require_every_feature(many)
-        return [cpu, tick]
+        return [cpu, *ticks]

@@ -19,7 +19,7 @@ Running = AbstractAsyncContextManager[Server]
 
 _WARMGATE = """
 port = {port}
-policy = "learned"
+policy = "{policy}"
 redis = {{ url = "{redis}", namespace = "bench-{port}" }}
 warming = {{ {warming} }}
 tenants = [{{ name = "bench", key_hashes = ["{key_hash}"] }}]
@@ -51,12 +51,13 @@ class Rig:
             proxy
         ]()
 
-    def warmgate(self, **warming: int) -> Running:
+    def warmgate(self, policy: str = "learned", **warming: int) -> Running:
         port = free_port()
         path = self.folder / f"warmgate-{port}.toml"
         path.write_text(
             _WARMGATE.format(
                 port=port,
+                policy=policy,
                 redis=self.redis.url,
                 warming=", ".join(f"{name} = {value}" for name, value in warming.items()),
                 key_hash=hash_of(CLIENT_KEY),

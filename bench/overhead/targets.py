@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from bench.tables import verdict
+
 
 class Target(NamedTuple):
     measure: str
@@ -11,9 +13,4 @@ class Target(NamedTuple):
     """None if it was not measured, or the measurement cannot tell."""
 
     def row(self) -> list[str]:
-        return [
-            self.measure,
-            self.target,
-            self.result,
-            {True: "met", False: "missed", None: "open"}[self.met],
-        ]
+        return [self.measure, self.target, self.result, verdict(self.met)]
