@@ -147,9 +147,9 @@ def _report(path: str, outcome: Outcome) -> None:
     tally, usage, api = outcome.tally, outcome.usage, apis.BY_PATH.get(path)
     upstream, tenant, model = tally.labels if tally else ("", outcome.tenant or "", "")
     if tally:
-        tally.queue_wait.observe(outcome.waited)
+        tally.queue_wait(outcome.waited)
     if tally and outcome.status == 200:
-        tally.succeeded.inc()
+        tally.succeeded(1)
     elif api and api is not apis.COUNT_TOKENS:
         metrics.REQUESTS.labels(upstream, tenant, model, str(outcome.status)).inc()
     log.request(

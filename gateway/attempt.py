@@ -12,7 +12,7 @@ from gateway.budgets.ledger import Ledgers
 from gateway.budgets.reservation import Costs, Reservation
 from gateway.callers import Caller
 from gateway.errors import Refusal
-from gateway.exchange import Exchange, listed_query, one_request_headers, protocol_headers
+from gateway.exchange import Exchange, listed_headers, listed_query
 from gateway.fleet import Lease
 from gateway.peers import Inheritance
 from gateway.prompts import HeldPrompt
@@ -51,7 +51,7 @@ class Attempt:
         self._body, tier = self._with_policy_ttl()
         self.route = route = backend.route(exchange.caller, exchange.api, exchange.reading.model, tier)
         self.credential = route.held_key or (exchange.caller.credential if own_key_allowed else {})
-        self._headers = protocol_headers(exchange.request)
+        self._headers, self._own_headers = listed_headers(exchange.request)
         self._query = listed_query(exchange.request)
         self._request = self._as_the_policies_see_it(tier)
         exchange.outcome.tally = route.tally
@@ -67,8 +67,7 @@ class Attempt:
             self._home = await backend.peers.home(self._request, [replica.url for replica in replicas])
         now = self._services.clock()
         tokens = route.estimator.likely_input(exchange.reading.size)
-        limits = [budget.limit.amount for budget in route.quota.budgets if budget.unit == "tokens"]
-        size = size_class(tokens, min(limits)) if limits else SMALL
+        size = size_class(tokens, route.quota.token_limit) if route.quota.token_limit else SMALL
         tenant = exchange.caller.tenant
         self.ticket = Ticket(tenant.name, exchange.hints.priority, tokens, size, now, tenant.weight)
         route.estimator.sent()
@@ -82,7 +81,7 @@ class Attempt:
     def reservation(self) -> Reservation:
         route, reading = self.route, self.exchange.reading
         cached = 0
-        if self._request and (route.tenant_budgets or not route.facts.reads_use_quota):
+        if self._request and (self.exchange.caller.tenant.daily_spend or not route.facts.reads_use_quota):
             cached = self.backend.warmer.cached_tokens(self._request, self._services.clock())
         budgets = route.budgets
         costs = route.estimate(route.estimator.cautious_input(reading.size), cached, reading.max_output)
@@ -110,7 +109,7 @@ class Attempt:
                 backend.peers.used(
                     request, now, url if len(backend.fleet.pool.replicas) > 1 else "", self._inheritance
                 )
-        headers = {**self._headers, **one_request_headers(exchange.request), **self.credential}
+        headers = {**self._headers, **self._own_headers, **self.credential}
         self.charge = None
         self._upstream_was_alive = backend.is_answering
         response = await self._services.post(
@@ -137,7 +136,7 @@ class Attempt:
         self.backend.cold_bursts.written(self)
         outcome = self.exchange.outcome
         outcome.first_byte = time.monotonic() - outcome.arrived
-        self.route.tally.first_token.observe(outcome.first_byte)
+        self.route.tally.first_token(outcome.first_byte)
 
     def close(self) -> None:
         backend, usage = self.backend, self.reply.usage

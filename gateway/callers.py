@@ -45,8 +45,7 @@ def is_loopback(host: str) -> bool:
 
 
 def keys_in(headers: Mapping[str, str]) -> list[str]:
-    values = (headers.get(name) for name in _KEY_HEADERS)
-    return [value.rpartition(" ")[2] for value in values if value]
+    return [value.rpartition(" ")[2] for value in map(headers.get, _KEY_HEADERS) if value]
 
 
 def _matches(key: str, hashes: Iterable[str]) -> bool:
@@ -63,7 +62,9 @@ class Callers:
         }
         self._needs_key = bool(settings.tenants)
         self._by_hash = {
-            each: self.tenants[tenant.name] for tenant in settings.tenants for each in tenant.key_hashes
+            each: (each, self.tenants[tenant.name])
+            for tenant in settings.tenants
+            for each in tenant.key_hashes
         }
 
     def identify(self, headers: Mapping[str, str]) -> Caller:
@@ -88,8 +89,8 @@ class Callers:
         for key in keys:
             # The look-up's timing depends only on a hash, which says nothing of any key.
             digest = hash_of(key)
-            caller = self._by_hash.get(digest)
-            if caller and any(hmac.compare_digest(digest, each) for each in caller.tenant.key_hashes):
+            known, caller = self._by_hash.get(digest, ("", None))
+            if hmac.compare_digest(digest, known) and caller:
                 return caller
         raise Refusal(401, "invalid_api_key", "The API key is missing or is not one of this gateway's.")
 

@@ -1,7 +1,6 @@
 """One client request, from its arrival to its log line."""
 
 import asyncio
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -16,8 +15,8 @@ from gateway.watchdog import Watchdog
 from policies.events import Usage
 
 CLIENT_GONE = 499
-_PROTOCOL_HEADERS = ("anthropic-version", "anthropic-beta", "OpenAI-Beta", "User-Agent")
-_ONE_REQUEST_HEADERS = ("Accept", "Idempotency-Key", "X-Client-Request-Id", "traceparent")
+_PROTOCOL_HEADERS = {"anthropic-version", "anthropic-beta", "openai-beta", "user-agent"}
+_ONE_REQUEST_HEADERS = {"accept", "idempotency-key", "x-client-request-id", "traceparent"}
 _QUERY_PARAMETERS = ("api-version", "beta", "limit", "after_id", "before_id")
 _SLOWEST_UPLOAD_BYTES_A_SECOND = 16_384
 _BYTES_A_REQUEST = 16_384
@@ -51,26 +50,24 @@ class Exchange:
     outcome: Outcome
 
 
-def _listed(headers: Mapping[str, str], names: tuple[str, ...]) -> dict[str, str]:
-    return {name: headers[name] for name in names if name in headers}
-
-
-def protocol_headers(request: web.BaseRequest) -> dict[str, str]:
-    """Those that say how a body is to be understood, and so go out with its warms too."""
-    headers = _listed(request.headers, _PROTOCOL_HEADERS)
-    if "anthropic-beta" in headers:
-        headers["anthropic-beta"] = ",".join(request.headers.getall("anthropic-beta"))
-    return headers
-
-
-def one_request_headers(request: web.BaseRequest) -> dict[str, str]:
-    return _listed(request.headers, _ONE_REQUEST_HEADERS)
+def listed_headers(request: web.BaseRequest) -> tuple[dict[str, str], dict[str, str]]:
+    """Those that say how a body is to be understood, and so go out with its warms too; and the others."""
+    protocol: dict[str, str] = {}
+    this_request: dict[str, str] = {}
+    for sent_name, value in request.headers.items():
+        name = sent_name.lower()
+        if name in _PROTOCOL_HEADERS:
+            protocol[name] = f"{protocol[name]},{value}" if name in protocol else value
+        elif name in _ONE_REQUEST_HEADERS:
+            this_request[name] = value
+    return protocol, this_request
 
 
 def listed_query(request: web.BaseRequest) -> str:
     if not request.rel_url.raw_query_string:
         return ""
-    return request.rel_url.with_query(_listed(request.query, _QUERY_PARAMETERS)).query_string
+    listed = {name: request.query[name] for name in _QUERY_PARAMETERS if name in request.query}
+    return request.rel_url.with_query(listed).query_string
 
 
 class Bodies:
@@ -106,7 +103,7 @@ class Bodies:
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         chunks, size = [], 0
-        async with self._watchdog.patience(limits.client_send_seconds) as patience:
+        with self._watchdog.patience(limits.client_send_seconds) as patience:
             while chunk := await request.content.readany():
                 size += len(chunk)
                 self._check_size(size, limits)

@@ -30,9 +30,9 @@ def session_id(text: str) -> str:
 
 
 def read_hints(headers: CIMultiDictProxy[str], tenant: config.Tenant) -> Hints:
-    labels = headers.getall("x-warmgate-class", ())
-    protected = is_protected(tenant.content_class) or any(map(is_protected, labels))
-    hints = Hints(protected, PRIORITIES.index(tenant.priority))
+    hints = Hints(is_protected(tenant.content_class), PRIORITIES.index(tenant.priority))
+    if labels := headers.getall("x-warmgate-class", ()):
+        hints.protected |= any(map(is_protected, labels))
     if session := headers.get("x-warmgate-session"):
         hints.session = session_id(session)
     if (hold := headers.get("x-warmgate-hold")) is not None:

@@ -4,6 +4,7 @@ With `--workers`, this module must be imported after the multiprocess directory 
 """
 
 import os
+from collections.abc import Callable
 from typing import Literal
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
@@ -11,6 +12,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 _REGISTRY = CollectorRegistry()
+_noted: dict[Counter | Histogram, list[float]] = {}
 _LATENCIES = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _TICKS = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.025, 0.1, 0.5, 2.5)
 
@@ -19,8 +21,26 @@ def has_workers() -> bool:
     return "PROMETHEUS_MULTIPROC_DIR" in os.environ
 
 
+def deferred(metric: Counter | Histogram) -> Callable[[float], None]:
+    """For the request path: a value is only noted, and reaches the metric at the next `flush`."""
+    return _noted.setdefault(metric, []).append
+
+
+def flush() -> None:
+    for metric, values in _noted.items():
+        if not values:
+            continue
+        if isinstance(metric, Counter):
+            metric.inc(sum(values))
+        else:
+            for value in values:
+                metric.observe(value)
+        values.clear()
+
+
 def registry() -> CollectorRegistry:
     """All workers' metrics, whichever of them asks."""
+    flush()
     if not has_workers():
         return _REGISTRY
     merged = CollectorRegistry()

@@ -99,7 +99,7 @@ async def _send(gateway: Gateway, attempt: Attempt) -> web.StreamResponse | _Fai
     services, outcome = gateway.services, attempt.exchange.outcome
     relay = Relay(attempt)
     try:
-        async with services.watchdog.patience(services.config.http.upstream_stall_seconds) as patience:
+        with services.watchdog.patience(services.config.http.upstream_stall_seconds) as patience:
             upstream = await attempt.send()
             try:
                 if upstream.status >= 300:

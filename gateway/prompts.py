@@ -30,7 +30,7 @@ class HeldPrompt(Struct, frozen=True, gc=False):
         try:
             return replace(self, body=self.api.cut(self.body, links))
         except Refusal:
-            # A body that repeats a field can be relayed but not edited. An empty one is skipped as a warm.
+            # Some bodies can be relayed but not edited. An empty one is skipped as a warm.
             return replace(self, body=b"")
 
     def warm_body(self, style: WarmStyle, part: float = 1.0) -> bytes:

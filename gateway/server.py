@@ -40,6 +40,7 @@ def serve(launch: Launch, listener: socket.socket) -> None:
     try:
         uvloop.run(_serve(launch, listener))
     finally:
+        metrics.flush()
         log.flush()
 
 
@@ -127,6 +128,7 @@ class _Server:
             for reservation in self._services.budgets.open:
                 reservation.renew()
             self._close_silent_connections()
+            metrics.flush()
             if self._wanted().policy != self._services.config.policy:
                 await self._gateway.configure(self._wanted())
             if self._loaded.workers > 1 and os.getppid() != self._parent and not self._services.draining:

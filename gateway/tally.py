@@ -2,6 +2,7 @@
 
 from gateway import metrics
 from gateway.budgets.reservation import Traffic
+from gateway.metrics import deferred
 from policies.events import CacheTerms, Usage
 
 _TRAFFIC: tuple[Traffic, ...] = ("real", "warm")
@@ -11,15 +12,17 @@ _KINDS = ("input", "read", "write", "output")
 class Tally:
     def __init__(self, upstream: str, tenant: str, model: str, usd_per_million_tokens: float | None) -> None:
         self.labels = upstream, tenant, model
-        self.queue_wait = metrics.QUEUE_WAIT.labels(upstream, tenant)
-        self.first_token = metrics.FIRST_TOKEN.labels(upstream)
-        self.succeeded = metrics.REQUESTS.labels(*self.labels, "200")
+        self.queue_wait = deferred(metrics.QUEUE_WAIT.labels(upstream, tenant))
+        self.first_token = deferred(metrics.FIRST_TOKEN.labels(upstream))
+        self.succeeded = deferred(metrics.REQUESTS.labels(*self.labels, "200"))
         self._usd_per_token = (usd_per_million_tokens or 0) / 1e6
         self._tokens = {
-            traffic: [metrics.TOKENS.labels(*self.labels, traffic, kind) for kind in _KINDS]
+            traffic: [deferred(metrics.TOKENS.labels(*self.labels, traffic, kind)) for kind in _KINDS]
             for traffic in _TRAFFIC
         }
-        self._spend = {traffic: metrics.SPEND.labels(upstream, tenant, traffic) for traffic in _TRAFFIC}
+        self._spend = {
+            traffic: deferred(metrics.SPEND.labels(upstream, tenant, traffic)) for traffic in _TRAFFIC
+        }
         self._captured = metrics.CAPTURED_VALUE.labels(upstream, tenant)
         if self._usd_per_token:  # Prometheus would miss the amount that a series is born with.
             metrics.CAPTURED_USD.labels(upstream, tenant)
@@ -28,14 +31,15 @@ class Tally:
 
     def book(self, usage: Usage, terms: CacheTerms, traffic: Traffic) -> float:
         """Returns the cost. A warm's includes the output that it was forced to generate."""
-        amounts = usage.input_tokens, usage.read_tokens, usage.write_tokens, usage.output_tokens
-        for counter, amount in zip(self._tokens[traffic], amounts, strict=True):
-            if amount:
-                counter.inc(amount)
+        count_input, count_read, count_written, count_output = self._tokens[traffic]
+        count_input(usage.input_tokens)
+        count_read(usage.read_tokens or 0)
+        count_written(usage.write_tokens or 0)
+        count_output(usage.output_tokens)
         cost = max(0.0, usage.cost(terms))
         if traffic == "warm":
             cost += usage.output_tokens * terms.output_price
-        self._spend[traffic].inc(cost)
+        self._spend[traffic](cost)
         if self._usd_per_token:
             metrics.SPEND_USD.labels(*self.labels[:2], traffic).inc(cost * self._usd_per_token)
         return cost

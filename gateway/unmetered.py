@@ -14,7 +14,7 @@ from gateway.backend import Backend, matches
 from gateway.callers import Caller
 from gateway.core import Gateway
 from gateway.errors import Refusal
-from gateway.exchange import Outcome, listed_query, protocol_headers
+from gateway.exchange import Outcome, listed_headers, listed_query
 from gateway.upstreams.profile import endpoint
 
 MODELS_PATH = "/v1/models"
@@ -102,7 +102,7 @@ async def _pass(
 ) -> web.Response:
     services = backend.services
     credential = backend.held_key(caller.tenant) or caller.credential
-    headers = {**protocol_headers(request), **credential}
+    headers = {**listed_headers(request)[0], **credential}
     if backend.config.kind == "anthropic":
         headers.setdefault("anthropic-version", _ANTHROPIC_VERSION)
     url = endpoint(backend.any_replica().url, path, query)

@@ -210,11 +210,11 @@ class WarmLoop:
         started, reply, used, status = services.clock(), Reply(), reservation.costs, 0
         was_cancelled = False
         try:
-            with contextlib.suppress(aiohttp.ClientError, OSError, Refusal):
-                async with (
-                    services.watchdog.patience(services.config.http.upstream_stall_seconds),
-                    await services.post(url, body, headers) as response,
-                ):
+            with (
+                contextlib.suppress(aiohttp.ClientError, OSError, Refusal),
+                services.watchdog.patience(services.config.http.upstream_stall_seconds),
+            ):
+                async with await services.post(url, body, headers) as response:
                     status = response.status
                     route.quota.learn(response.headers, reservation, route.tally.labels[2])
                     answer = await replies.whole_body(response)

@@ -1,7 +1,6 @@
 """Timeouts for stalled peers, from one coarse timer: a timer for each chunk costs as much as relaying it."""
 
 import asyncio
-from types import TracebackType
 
 TICK_SECONDS = 0.25
 
@@ -9,28 +8,31 @@ TICK_SECONDS = 0.25
 class Patience:
     """Raises TimeoutError in its block once `seconds` runs out. Set `seconds` again on progress."""
 
-    __slots__ = ("_timeout", "_watched", "seconds")
+    __slots__ = ("_ran_out", "_task", "_watched", "seconds")
 
     def __init__(self, watched: set["Patience"], seconds: float) -> None:
+        task = asyncio.current_task()
+        assert task
+        self._task = task
         self._watched = watched
-        self._timeout = asyncio.timeout(None)
+        self._ran_out = False
         self.seconds = seconds
 
-    async def __aenter__(self) -> "Patience":
-        await self._timeout.__aenter__()
+    def __enter__(self) -> "Patience":
         self._watched.add(self)
         return self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._watched.discard(self)
-        await self._timeout.__aexit__(kind, error, trace)
+        # If someone else has cancelled the task too, theirs stands.
+        if self._ran_out and self._task.uncancel() == 0 and kind is asyncio.CancelledError:
+            raise TimeoutError
 
     def tick(self) -> None:
         if self.seconds <= 0:
             self._watched.discard(self)
-            self._timeout.reschedule(0)
+            self._ran_out = True
+            self._task.cancel()
         self.seconds -= TICK_SECONDS
 
 

@@ -33,6 +33,8 @@ class Quota:
         self._learned: dict[rate_headers.HeaderNames, Budget] = {}
         self.budgets: list[Budget] = []
         self.counts_output_apart = False
+        self.token_limit = 0
+        """The tightest one, or 0."""
 
     def configure(self, upstream: config.Upstream, facts: Facts) -> None:
         self._upstream = upstream
@@ -109,4 +111,5 @@ class Quota:
         if self._profile.paces_requests if paces is None else paces:
             budgets += [self._registry.pacing(budget) for budget in budgets if budget.unit == "requests"]
         self.budgets = budgets
+        self.token_limit = min((each.limit.amount for each in budgets if each.unit == "tokens"), default=0)
         self.counts_output_apart = any(budget.unit == "output_tokens" for budget in budgets)

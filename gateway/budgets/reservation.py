@@ -36,7 +36,10 @@ class Budget:
         self.level = limit.amount
         self.level_seen = -float("inf")
         self.spent = (
-            {traffic: metrics.BUDGET_SPENT.labels(name, unit, traffic) for traffic in ("real", "warm")}
+            {
+                traffic: metrics.deferred(metrics.BUDGET_SPENT.labels(name, unit, traffic))
+                for traffic in ("real", "warm")
+            }
             if shown
             else None
         )
@@ -117,7 +120,7 @@ class Reservation:
             if self.traffic == "real":
                 budget.real_traffic.add(amount, now)
             if budget.spent:
-                budget.spent[self.traffic].inc(amount)
+                budget.spent[self.traffic](amount)
 
     def renew(self) -> None:
         """A reservation is a lease of one window. A reply that outlasts it keeps its output counted."""

@@ -12,7 +12,7 @@ from gateway.budgets.redis import RedisMeters
 from gateway.budgets.store import give_back, monotonic_ms
 from gateway.errors import BadInput, Refusal
 from gateway.redis_link import FAILURES, RedisLink, Script
-from policies.quota import Answer, Merge, Operation, Reserve
+from policies.quota import Answer, Merge, Operation, Reserve, Settle
 
 _HEARTBEAT = Script("gateway.budgets", "heartbeat.lua")
 _HEARTBEAT_SECONDS = 1.0
@@ -121,7 +121,8 @@ class SharedStore:
         answers = await self._redis.apply([operation for operation, _ in batch])
         del self._pending[: len(batch)]
         for (operation, waiter), answer in zip(batch, answers, strict=True):
-            self._remember(operation, answer)
+            if not isinstance(operation, Settle):  # The next reservation or heartbeat tells the same.
+                self._remember(operation, answer)
             if waiter is None:
                 continue
             answered += 1

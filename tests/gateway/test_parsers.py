@@ -12,7 +12,10 @@ from hypothesis import strategies as st
 from gateway.apis import BY_PATH, CHAT, COMPLETIONS, MESSAGES, RESPONSES, splice
 from gateway.apis.base import Reply, WarmStyle
 from gateway.apis.event_stream import EventStream
+from gateway.callers import Caller
+from gateway.config import EVERYONE
 from gateway.errors import Refusal
+from gateway.prompts import HeldPrompt
 from gateway.upstreams import rate_headers
 from gateway.upstreams.profile import endpoint
 
@@ -85,9 +88,10 @@ def test_any_body_or_reply_is_read_or_refused(api, fields, data):
     assert len(reading.chain) == len(reading.sizes) and list(reading.sizes) == sorted(reading.sizes)
     if reading.chain:
         assert 1 <= reading.opening <= len(reading.chain)
-        cut = api.cut(bytes(body), data.draw(st.integers(1, len(reading.chain))))
+        held = HeldPrompt(api, bytes(body), "", Caller(EVERYONE, "scope"))
+        cut = held.cut(data.draw(st.integers(1, len(reading.chain))))
         with contextlib.suppress(Refusal):
-            assert api.read(api.warm(cut, WarmStyle(1))).stream is False
+            assert api.read(cut.warm_body(WarmStyle(1), data.draw(st.sampled_from([0.5, 1])))).stream is False
 
 
 blocks = st.lists(
