@@ -73,6 +73,8 @@ class Upstream(Section, frozen=True):
     tpm: Count | None = None
     output_tpm: Count | None = None
     limiter: Literal["window", "bucket"] | None = None
+    counts_output: bool = True
+    """False where real output is known not to count against `tpm`."""
     pace_requests: bool | None = None
     """Spread the RPM limit over each second, for providers that check it that finely."""
     cache_ttl: Positive | None = None

@@ -217,7 +217,7 @@ class Peers:
         if item.verb == _USED:
             self._held[holder] = item.key
             self._held.move_to_end(holder)
-            if len(self._held) > _MOST_HELD:
+            if len(self._held) > min(_MOST_HELD, self._warmer.tracked + _LARGEST_BATCH):
                 self._held.popitem(last=False)
         name = self._link.hidden_name
         ended = name("ended", f"{item.scope}\0{session}".encode()) if session else self._inboxes

@@ -91,6 +91,8 @@ class Route:
         """What the upstream charges against its token limit."""
         if not self.facts.reads_use_quota:
             input_tokens = max(0, input_tokens - cached)
+        if not self.upstream.counts_output:
+            output = 0
         counts = self.profile.counts
         if counts == "input" or self.quota.counts_output_apart:
             return input_tokens

@@ -207,3 +207,11 @@ async def test_a_burst_on_one_cold_prefix_can_wait_for_the_first_write(start_gat
     shared = {"system": marked(text(3000)), "max_tokens": 5}
     await asyncio.gather(*(gateway.post(chat(f"question {n}") | shared, MESSAGES) for n in range(8)))
     assert sorted(each.usage.read_tokens for each in provider.log) == [0] + [3000] * 7
+
+
+async def test_output_can_be_left_out_of_the_token_limit(start_gateway, provider):
+    gateway = await start_gateway(
+        config=f'[[upstreams]]\nurls = ["{provider.url}"]\ntpm = 5000\ncounts_output = false'
+    )
+    await gateway.post(chat(text(1000), max_tokens=100))
+    assert await remaining(gateway) == {"tokens": 4000}
