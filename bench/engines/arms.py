@@ -5,6 +5,7 @@ bench/engines/setup.sh all && python -m bench.engines.arms
 
 import asyncio
 import os
+import traceback
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, cast
@@ -118,14 +119,17 @@ async def measure(engine: Engine, folder: Path) -> Outcome:
 
 def _notes(label: str, outcome: Outcome) -> list[str]:
     versions = ", ".join(f"{name} {version}" for name, version in outcome.versions.items())
+    cold, warmed = (hot.first_token_seconds[0] for hot in outcome.after_restart)
     notes = [
         f"{label}: {versions}; load average {' and '.join(map(str, outcome.load))}.",
         workload.comparison("  After the burst", *outcome.after_churn),
         workload.comparison("  After the restart", *outcome.after_restart),
+        f"  The first of those started after {cold:.2f} s and {warmed:.2f} s ({cold / warmed:.1f}x).",
     ]
     for policy, counters in zip(POLICIES, outcome.tier_counters, strict=True):
         notes += [f"  {policy}: {name} rose by {value:,.0f}." for name, value in counters.items()]
-    return notes + [f"  {note}" for note in outcome.report.notes]
+    # The restart ejects and readmits the replica, which is no news.
+    return notes + [f"  {note}" for note in outcome.report.notes if "replica_" not in note]
 
 
 async def _outcome(name: str, results: Path, resume: bool) -> Outcome:
@@ -154,7 +158,8 @@ def main(
     for name in engines or RECIPES:
         try:
             outcome = asyncio.run(_outcome(name, results.resolve(), resume))
-        except (BadInput, RuntimeError) as error:
+        except Exception as error:  # One engine's failure must not cost the others' results.
+            traceback.print_exc()
             report.arms.append(Arm(POLICIES[0], label=name, not_measured=str(error)))
             failed = True
             continue

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import signal
 import socket
@@ -186,7 +187,7 @@ async def scrape(url: str) -> dict[str, float]:
         page = await reply.text()
     totals: dict[str, float] = {}
     for family in text_string_to_metric_families(page):
-        for sample in family.samples:
+        for sample in (sample for sample in family.samples if math.isfinite(sample.value)):
             source = sample.labels.get("source") or sample.labels.get("cache_source")
             for name in [sample.name, *([f"{sample.name}/{source}"] if source else [])]:
                 totals[name] = totals.get(name, 0) + sample.value

@@ -47,7 +47,6 @@ async def _churn(engine: Engine, options: Options, folder: Path, short: bool) ->
         options = replace(options, scale=0.25, max_output=1)
     else:
         work = workload.churn(folder, bursts=3, quiet=30, restart=False, burst=SLOTS)
-        options = replace(options, scale=0.5)
     events = work.events(engine.restart, (lambda: _until_idle(engine)) if short else None)
     replay = await run_replay(work.trace, options, Hooks(events=events, engine_pids=lambda: engine.pids))
     cold, warmed = (workload.hot_requests(run.results, work.after_churn) for run in replay.runs)
