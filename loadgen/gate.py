@@ -25,7 +25,7 @@ WORST_FIRST: tuple[Status, ...] = ("fail", "not measured", "inconclusive", "pass
 
 
 class Result(msgspec.Struct, frozen=True):
-    version: Literal[1]
+    version: Annotated[float, Meta(ge=1, le=1)]
     evidence: str | None
     tokens_per_second: Amount | None
     peak_kv_bytes: Amount | None

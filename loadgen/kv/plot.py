@@ -44,15 +44,35 @@ def _panel(results: list[Figures], key: str, left: int) -> list[str]:
         return MARGIN + HEIGHT * (up[-1] - quality) / (up[-1] - up[0])
 
     bottom, middle = MARGIN + HEIGHT, left + WIDTH / 2
-    parts = [_text(middle, MARGIN - 20, PANELS[key]), _text(middle, bottom + 38, "Peak KV, MiB")]
+    parts = [_text(middle, MARGIN - 34, PANELS[key]), _text(middle, bottom + 46, "Peak KV, MiB")]
     for tick in across:
-        parts += [_line(x(tick), MARGIN, x(tick), bottom, "#bbb"), _text(x(tick), bottom + 20, f"{tick:g}")]
+        parts += [_line(x(tick), MARGIN, x(tick), bottom, "#bbb"), _text(x(tick), bottom + 31, f"{tick:g}")]
     for tick in up:
         parts += [_line(left, y(tick), left + WIDTH, y(tick), "#bbb")]
         parts += [_text(left - 10, y(tick) + 4, f"{tick:g}", "end")]
-    return parts + [
-        _marker(x(peaks[number]), y(result[key]), number) for number, result in enumerate(results)
+    return parts + _labelled([(x(peak), y(result[key])) for peak, result in zip(peaks, results, strict=True)])
+
+
+def _labelled(points: list[tuple[float, float]]) -> list[str]:
+    """A dot at each point, and its letter at the nearest free spot."""
+    offsets = [
+        (reach * math.cos(turn), -reach * math.sin(turn))
+        for reach in range(14, 99, 8)
+        for turn in range(1, 8)
     ]
+    taken, parts = list(points), []
+    for number, (x, y) in enumerate(points):
+        spots = [(x + right, y + down) for right, down in offsets]
+        spot = next(
+            (spot for spot in spots if all(math.dist(spot, other) > 13.9 for other in taken)), spots[0]
+        )
+        taken.append(spot)
+        parts += [
+            _line(x, y, *spot, "#222"),
+            f'<circle cx="{x:.0f}" cy="{y:.0f}" r="2.5"/>',
+            _marker(*spot, number),
+        ]
+    return parts
 
 
 def draw(results: dict[str, Figures]) -> str:
