@@ -24,6 +24,8 @@ from loadgen.replay.run import run_replay
 from loadgen.reports import emit
 from loadgen.traces import Trace, read_trace
 
+QUESTION_TOKENS = 72
+"""This build prefills a batch of under 64 tokens ten times slower a token, so 20 take longer than 72."""
 SLICE_ROWS = 40
 SLICE_SCALE = 1 / 64
 SLICE_SECONDS = 300.0
@@ -46,7 +48,9 @@ async def _churn(engine: Engine, options: Options, folder: Path, short: bool) ->
         work = workload.churn(folder, bursts=1, quiet=0, restart=False, burst=SLOTS)
         options = replace(options, scale=0.25, max_output=1)
     else:
-        work = workload.churn(folder, bursts=3, quiet=30, restart=False, burst=SLOTS)
+        work = workload.churn(
+            folder, bursts=3, quiet=30, restart=False, burst=SLOTS, question_tokens=QUESTION_TOKENS
+        )
     events = work.events(engine.restart, (lambda: _until_idle(engine)) if short else None)
     replay = await run_replay(work.trace, options, Hooks(events=events, engine_pids=lambda: engine.pids))
     cold, warmed = (workload.hot_requests(run.results, work.after_churn) for run in replay.runs)

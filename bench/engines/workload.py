@@ -63,13 +63,24 @@ async def _nothing() -> None:
     await asyncio.sleep(0)
 
 
-def churn(folder: Path, *, bursts: int, quiet: float, restart: bool, burst: int = BURST) -> Workload:
+def churn(
+    folder: Path,
+    *,
+    bursts: int,
+    quiet: float,
+    restart: bool,
+    burst: int = BURST,
+    question_tokens: int | None = None,
+) -> Workload:
     """`loadgen generate churn`, with a restart in the place of one more burst."""
     shape = Shape(1.0, HOT, PREFIX_TOKENS, burst, _GAP_SECONDS, quiet)
     opening, cycle = HOT * _OPENING_ROUNDS, burst + HOT
     generated = list(rows("churn", shape, requests=opening + cycle * (bursts + restart)))
     if restart:
         del generated[-cycle:-HOT]
+    if question_tokens:
+        for row in generated:
+            row.input_length = PREFIX_TOKENS + question_tokens
     path = folder / "churn.jsonl"
     path.write_bytes(msgspec.json.Encoder().encode_lines(generated))
     after_churn = [opening + cycle * number + burst + hot for number in range(bursts) for hot in range(HOT)]
