@@ -171,5 +171,5 @@ class Api:
         raise NotImplementedError
 
     def with_long_ttl(self, body: bytes) -> bytes | None:
-        """None where the API has no longer tier."""
+        """None where the API has only one tier."""
         return None

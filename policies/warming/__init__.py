@@ -34,7 +34,7 @@ def never_warms(policy: str, terms: CacheTerms) -> str | None:
     if policy == "demand-only" or terms.ttl is None:
         return None
     if policy == "long-ttl":
-        return None if terms.long_ttl else "the model has no longer TTL to buy"
+        return None if terms.long_ttl else "the model has only one TTL tier"
     if break_even(terms, LONGEST_PROMPT_TOKENS) < 1:
         return (
             f"a refresh at read price {terms.read_price:g} costs at least what it could save"

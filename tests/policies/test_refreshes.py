@@ -185,7 +185,7 @@ def test_refreshes_never_cost_more_than_the_miss(policy, terms):
 def test_settings_that_can_never_warm_are_named():
     assert not any(never_warms(policy, CacheTerms(long_ttl=3600)) for policy in LIVE_POLICIES)
     assert "read price 0.5" in never_warms("learned", CacheTerms(read_price=0.5, write_price=1))
-    assert "no longer TTL" in never_warms("long-ttl", CacheTerms())
+    assert "only one TTL tier" in never_warms("long-ttl", CacheTerms())
 
 
 @pytest.mark.parametrize(

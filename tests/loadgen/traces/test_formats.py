@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from gateway.recording import Recorder, Row
+from gateway.recording import Recorder
 from loadgen.traces import read_trace, with_one_offs
-from policies.events import CacheTerms
+from policies.events import CacheTerms, Lane, Request, Usage
 from tests.loadgen.traces.samples import (
     AZURE,
     HEADER,
@@ -182,11 +182,10 @@ def test_a_recording_of_two_runs(tmp_path):
     path = tmp_path / "recording.jsonl"
     for start in (1.7e9, 1.7e9 + 100):
         recorder = Recorder(path, "learned")
-        chain = [11, 12]
+        request = Request(Lane("t", "s", "m", "q", CacheTerms()), [1, 2], [5, 9], 2, None)
         for at, warm in ((start + 9, None), (start + 5, "refresh"), (start, None)):
-            recorder.write(
-                Row(at, 1, "openai", "chat", "m", "s", CacheTerms(), chain, [5, 9], 2, 9, 1, warm=warm)
-            )
+            seen = {"kind": "openai", "api": "chat", "warmable": True, "usd_per_million_tokens": None}
+            recorder.request(request, Usage(9, 1), at, 1, warm=warm, **seen)
     trace = read_trace(path)
     assert chains(trace) == [[0, 1], [0, 1], [2, 3], [2, 3]]
     assert [request.recorded.at for request in trace.requests] == [0, 9, 100, 109]
