@@ -82,7 +82,7 @@ async def _measure(name: str, trials: int, folder: Path) -> None:
             )
 
 
-def main(engines: list[str], trials: int = 7, results: Path = RESULTS) -> None:
+def main(engines: list[str], trials: int = 5, results: Path = RESULTS) -> None:
     isolate()
     for name in engines:
         asyncio.run(_measure(name, trials, results.resolve() / f"interruption-{name}"))

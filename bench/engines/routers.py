@@ -27,7 +27,7 @@ from loadgen.traces import Trace, read_trace
 REPLICAS, CACHE_TOKENS, PREFILL_RATE = 8, 1_000_000, 6_000
 SCALE = 0.25
 """Prompts, caches and the prefill rate all shrink by this, which keeps the queues and spares the CPU."""
-SMG_FLAGS = {"smg": [], "smg, tuned": ["--balance-abs-threshold", "1"]}
+SMG_FLAGS = {"smg": [], "smg, early spill": ["--balance-abs-threshold", "1"]}
 
 
 @asynccontextmanager
@@ -79,7 +79,7 @@ async def _arm(trace: Trace, router: str, speed: float) -> Report:
         return (await run_replay(trace, options)).report
 
 
-def main(mooncake: Path, rows: int = 4_000, speed: float = 10.0) -> None:
+def main(mooncake: Path, rows: int = 3_000, speed: float = 8.0) -> None:
     if not (TOOLS / "done/smg").exists():
         raise BadInput("smg is not installed: run bench/engines/setup.sh smg")
     trace = read_trace(mooncake)
