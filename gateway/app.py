@@ -1,5 +1,6 @@
 """The routes. Whatever is not listed here never reaches an upstream."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
@@ -11,7 +12,7 @@ from gateway import apis, log, metrics, pipeline, replies, unmetered
 from gateway.apis import splice
 from gateway.config import PolicyName
 from gateway.core import Gateway
-from gateway.errors import Refusal
+from gateway.errors import Refusal, forget_frames
 from gateway.exchange import Outcome
 from gateway.gauges import Gauges
 from gateway.hints import session_id
@@ -56,7 +57,11 @@ class App:
             if not response.prepared:
                 outcome.status = response.status
             return response
+        except asyncio.CancelledError as cancellation:
+            forget_frames(cancellation)
+            raise
         except Refusal as refusal:
+            forget_frames(refusal)
             return self._refuse(request, outcome, refusal)
         except Exception as error:
             log.error("internal_error", **log.describe(error))
@@ -154,6 +159,9 @@ def _report(path: str, outcome: Outcome) -> None:
         metrics.REQUESTS.labels(upstream, tenant, model, str(outcome.status)).inc()
     log.request(
         {
+            "time": time.time(),
+            "level": "info",
+            "event": "request",
             "route": path if api or path == unmetered.MODELS_PATH else "other",
             "status": outcome.status,
             "error": outcome.error,

@@ -19,6 +19,13 @@ class Refusal(Exception):
         self.retry_after = retry_after
 
 
+def forget_frames(error: BaseException | None) -> None:
+    """A traceback ties its frames into a cycle, which would keep a request's body until a collection."""
+    while error is not None:
+        error.__traceback__ = None
+        error = error.__context__
+
+
 def run_command(command: Callable[[], object]) -> None:
     try:
         command()

@@ -78,14 +78,12 @@ class Bodies:
         self.buffered = 0
 
     async def read(self, request: web.BaseRequest, outcome: Outcome, limits: Http) -> bytes:
-        self._check_size(request.content_length or 0, limits)
-        self._hold(outcome, _BYTES_A_REQUEST, limits)
         content = request.content
         try:
             if content.is_eof() and "Content-Encoding" not in request.headers:
                 body = content.read_nowait()
                 self._check_size(len(body), limits)
-                self._hold(outcome, len(body), limits)
+                self._hold(outcome, _BYTES_A_REQUEST + len(body), limits)
                 return body
             return await self._read_slowly(request, outcome, limits)
         except TimeoutError:
@@ -100,6 +98,8 @@ class Bodies:
         outcome.buffered = 0
 
     async def _read_slowly(self, request: web.BaseRequest, outcome: Outcome, limits: Http) -> bytes:
+        self._check_size(request.content_length or 0, limits)
+        self._hold(outcome, _BYTES_A_REQUEST, limits)
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         chunks, size = [], 0

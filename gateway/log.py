@@ -43,12 +43,12 @@ def flush() -> None:
         sys.stderr.buffer.flush()
 
 
-def request(fields: dict[str, object]) -> None:
+def request(line: dict[str, object]) -> None:
     """Request lines are written in batches, since a write costs as much as reading the request."""
     if _threshold <= logging.INFO:
         if not _lines:
             asyncio.get_running_loop().call_later(_FLUSH_SECONDS, flush)
-        _lines.append({"time": time.time(), "level": "info", "event": "request", **fields})
+        _lines.append(line)
 
 
 def _write(level: str, event: str, fields: dict[str, object]) -> None:

@@ -23,7 +23,7 @@ _ANSWER = msgspec.msgpack.Decoder(tuple[list[tuple[int, int]], list[tuple[str, i
 _USED, _PROTECT, _END_SESSION, _CLAIM, _CHECK = range(1, 6)
 _LONGEST_FLUSH_SECONDS = 1.0
 _FLUSHES_A_TTL = 20
-_LARGEST_BATCH = 64
+_LARGEST_BATCH = 128
 _MOST_UNSENT = 50_000
 _MOST_HELD = 50_000
 _SHARED_LINKS = 4
@@ -110,8 +110,10 @@ class Peers:
         )
         if replica:
             self._urgent.set()
-        for link in range(max(0, request.opening - _SHARED_LINKS), request.opening):
-            if lane.terms.ttl and request.tokens[link] >= shortest:
+        # The opening itself is a shared prefix only where session ids tell its conversations apart.
+        shared = request.opening - (request.session is None) if lane.terms.ttl else 0
+        for link in range(max(0, shared - _SHARED_LINKS), shared):
+            if request.tokens[link] >= shortest:
                 self._queue(_Item(_USED, (request.chain[link], None), lane.scope, now, lifetime))
 
     def protect(self, conversation: PrefixKey) -> None:

@@ -15,6 +15,7 @@ from gateway.attempt import Attempt
 from gateway.backend import Backend
 from gateway.budgets.reservation import Costs
 from gateway.core import Gateway
+from gateway.errors import forget_frames
 from gateway.exchange import Exchange, Outcome
 from gateway.hints import read_hints
 from gateway.relay import Relay
@@ -113,6 +114,7 @@ async def _send(gateway: Gateway, attempt: Attempt) -> web.StreamResponse | _Fai
                 # This closes the connection unless the reply was read to its end.
                 upstream.release()
     except (aiohttp.ClientError, OSError, EventTooLong) as error:
+        forget_frames(error)
         failure = replies.upstream_failure(error)
         if relay.response is not None:
             await relay.break_off(failure)

@@ -57,12 +57,19 @@ class Relay:
         writer = await response.prepare(exchange.request)
         assert writer
         self._writing = False
-        feed, write = events.feed, writer.write
+        chunked = (
+            exchange.request.transport if response.headers.get("Transfer-Encoding") == "chunked" else None
+        )
+        feed, direct = events.feed, None
         while chunk:
-            if shown := feed(chunk):
+            shown = feed(chunk)
+            if shown and direct and not (direct.is_closing() or direct.get_write_buffer_size()):
+                # The headers are out and the client keeps up, so the writer has nothing to wait for.
+                direct.write(b"%x\r\n%b\r\n" % (len(shown), shown))
+            elif shown:
                 self._writing, patience.seconds = True, client_seconds
-                await write(shown)
-                self._writing = False
+                await writer.write(shown)
+                self._writing, direct = False, chunked
             patience.seconds = upstream_seconds
             chunk = await read()
         rest = events.close()

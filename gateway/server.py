@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import itertools
 import os
 import signal
 import socket
@@ -29,6 +30,8 @@ from gateway.services import Services
 
 _FIXED_AT_START = ("host", "port", "workers", "redis", "record", "time_scale")
 _HOUSEKEEPING_SECONDS = 0.5
+_BEATS_A_YOUNG_COLLECTION = 20
+_BEATS_A_FULL_COLLECTION = 1200
 _KEEPALIVE_SECONDS = 75
 _LONGEST_HEADER_BYTES = 16_384
 _UNREAD_BODY_SECONDS = 5
@@ -121,7 +124,7 @@ class _Server:
             await runner.cleanup()
 
     async def keep_house(self) -> None:
-        while True:
+        for beat in itertools.count(1):
             due = time.monotonic() + _HOUSEKEEPING_SECONDS
             await asyncio.sleep(_HOUSEKEEPING_SECONDS)
             metrics.LOOP_LAG.observe(max(0.0, time.monotonic() - due))
@@ -129,6 +132,10 @@ class _Server:
                 reservation.renew()
             self._close_silent_connections()
             metrics.flush()
+            if (
+                beat % _BEATS_A_YOUNG_COLLECTION == 0
+            ):  # Steady traffic never reaches the collector's threshold.
+                gc.collect(1 if beat % _BEATS_A_FULL_COLLECTION else 2)
             if self._wanted().policy != self._services.config.policy:
                 await self._gateway.configure(self._wanted())
             if self._loaded.workers > 1 and os.getppid() != self._parent and not self._services.draining:

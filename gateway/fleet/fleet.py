@@ -94,11 +94,6 @@ class Fleet:
         self._only = self.pool.replicas[0] if len(urls) == 1 and not self._engine else None
         self.offer_room()
 
-    @property
-    def ready(self) -> bool:
-        """By probes alone: requests that make an engine fail must not take the gateway out of service."""
-        return not self._engine or any(replica.passes_probes for replica in self.pool.replicas)
-
     def status(self) -> list[ReplicaStatus]:
         now = self.clock()
         return [

@@ -5,6 +5,7 @@ import gzip
 import json
 
 import psutil
+from aiohttp import web
 
 from tests.gateway.harness import CHAT, MESSAGES, chat, text
 
@@ -102,3 +103,25 @@ async def test_unanswered_bodies_are_capped_together(start_gateway, provider):
     assert (await first).status == 200
     provider.settings.latency = 0
     assert (await gateway.post(chat(text(200_000)))).status == 200
+
+
+async def test_refused_and_failed_requests_leave_no_body_behind(start_gateway, start_scripted):
+    async def reset(request):
+        await request.read()
+        request.transport.abort()
+        return web.Response()
+
+    gateway = await start_gateway(
+        config=f"""
+        queue.seconds = 0
+        [[upstreams]]
+        urls = ["{await start_scripted(reset)}"]
+        attempts = 1
+        model = [{{match = "full", tpm = 1}}]
+        """
+    )
+    process, sizes = psutil.Process(gateway.process.pid), []
+    for model, status in [("m", 502), ("full", 413)] * 20:
+        assert (await gateway.post(chat(text(2_000_000), model=model))).status == status
+        sizes.append(process.memory_info().rss)
+    assert max(sizes) - sizes[3] < 64 * 2**20

@@ -78,9 +78,9 @@ async def test_a_scrape_that_hangs_does_not_hold_up_health(start):
     pages = Pages(metrics=None)
     fleet = await start(pages)
     await until(lambda: len(pages.seen) > 4)
-    assert fleet.ready
+    assert fleet.status()[0].healthy
     pages.pages["health"] = 503
-    await until(lambda: not fleet.ready)
+    await until(lambda: not fleet.status()[0].healthy)
 
 
 @pytest.mark.parametrize(
@@ -97,11 +97,11 @@ async def test_no_telemetry_widens_the_cap(start, metrics):
     assert rooms == [True]
 
 
-async def test_failing_requests_eject_a_replica_but_leave_the_gateway_ready(start):
+async def test_failing_requests_eject_a_replica_that_is_still_tried(start):
     fleet = await start(Pages())
     for _ in range(3):
         fleet.lease(None, 10).release(None, True)
-    assert (fleet.status()[0].healthy, fleet.ready, fleet.has_room()) == (False, True, True)
+    assert (fleet.status()[0].healthy, fleet.has_room()) == (False, True)
 
 
 async def test_llamacpp_gives_its_slots(start):
@@ -118,7 +118,7 @@ async def test_a_provider_is_never_probed_or_capped(start):
     assert (fleet.has_room(), fleet.status()[0].in_flight, pages.seen) == (True, 3, [])
     for lease in leases:
         lease.release(None, True)
-    assert (fleet.ready, fleet.status()[0].in_flight) == (True, 0)
+    assert fleet.status()[0].in_flight == 0
 
 
 async def test_replicas_follow_a_name_and_outlast_a_failed_lookup(start, monkeypatch):
