@@ -107,8 +107,8 @@ async def test_unanswered_bodies_are_capped_together(start_gateway, provider):
 
 async def test_refused_and_failed_requests_leave_no_body_behind(start_gateway, start_scripted):
     async def reset(request):
-        await request.read()
-        request.transport.abort()
+        if b'"full"' not in (await request.read())[:20]:
+            request.transport.abort()
         return web.Response()
 
     gateway = await start_gateway(
@@ -117,11 +117,12 @@ async def test_refused_and_failed_requests_leave_no_body_behind(start_gateway, s
         [[upstreams]]
         urls = ["{await start_scripted(reset)}"]
         attempts = 1
-        model = [{{match = "full", tpm = 1}}]
+        model = [{{match = "full", rpm = 1}}]
         """
     )
+    await gateway.post(chat(model="full"))
     process, sizes = psutil.Process(gateway.process.pid), []
-    for model, status in [("m", 502), ("full", 413)] * 20:
+    for model, status in [("m", 502), ("full", 429)] * 20:
         assert (await gateway.post(chat(text(2_000_000), model=model))).status == status
         sizes.append(process.memory_info().rss)
     assert max(sizes) - sizes[3] < 64 * 2**20
