@@ -42,6 +42,11 @@ async def _soak(folder: Path, speed: float, seed: int, shared: bool) -> list[Cla
             await asyncio.gather(traffic.run(began), faults.run(began))
         for member in rig.alive:
             await member.stop_warming()
+        # A warm may still be in flight, and its reply is the last one.
+        for _ in range(_LONGEST_REQUEST_SECONDS):
+            if not any([(await member.status()).totals.open_reservations for member in rig.alive]):
+                break
+            await asyncio.sleep(1)
         await asyncio.sleep(max(rig.window + LEASE_SLACK_SECONDS, _IDLE_CONNECTION_SECONDS))
         at_rest = [await member.status() for member in rig.alive]
         (folder / "provider.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(rig.provider.log))
