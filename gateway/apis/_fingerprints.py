@@ -45,7 +45,9 @@ class _Body(Struct):
     prompt: Raw = Raw()
 
 
-_BODY = Decoder(_Body)
+_BODY, _LIST = Decoder(_Body), Decoder(list[Raw])
+_TEXTS = re.compile(rb'(\[\s*)?"')
+"""A Completions prompt that is a string or a list of them, and not token ids."""
 
 
 def of_sessions(scope: str, *sessions: str | None) -> list[int]:
@@ -58,8 +60,10 @@ def fingerprints(body: bytes, scope: str) -> Fingerprints:
     except Refusal:
         return Fingerprints()
     seed = scope.encode() + b"\0"
-    if bytes(memoryview(fields.prompt)[:1]) == b'"':
-        return _of_plain_prompt(seed, _text(fields.prompt)[:-1][:_OPENING_BYTES])
+    if texts := _TEXTS.match(memoryview(fields.prompt)):
+        return _of_plain_prompts(
+            seed, splice.parse(_LIST, bytes(fields.prompt)) if texts[1] else [fields.prompt]
+        )
     said = fields.messages or fields.input
     items = blocks_of(said) or ([{"content": said}] if said else [])
     turns = [parts for item in items if (parts := list(_said_in(item)))]
@@ -75,11 +79,15 @@ def fingerprints(body: bytes, scope: str) -> Fingerprints:
     return Fingerprints(opening + long, opening[:MOST_KEPT], recent, bool(later))
 
 
-def _of_plain_prompt(seed: bytes, start: bytes) -> Fingerprints:
-    """It has no messages, and its next turn is the same text with more after it."""
-    ends = range(_STEP_BYTES, len(start) + 1, _STEP_BYTES)
-    starts = [xxh3_128_intdigest(seed + start[:end]) for end in ends]
-    return Fingerprints(starts, starts[-1:])
+def _of_plain_prompts(seed: bytes, prompts: list[Raw]) -> Fingerprints:
+    """Each is one block, and its next turn is the same text with more after it."""
+    found = Fingerprints()
+    for text in map(_text, prompts):
+        ends = range(_STEP_BYTES, min(len(text) - 1, _OPENING_BYTES) + 1, _STEP_BYTES)
+        hashes = [xxh3_128_intdigest(seed + text[:end]) for end in (*ends, len(text))]
+        found.present += hashes
+        found.opening += hashes[-2:] if len(found.opening) < 2 * MOST_KEPT else ()
+    return found
 
 
 def _said_in(item: Fields) -> Iterator[bytes]:

@@ -1,6 +1,7 @@
 """A label sticks to what was said under it and to its session, whatever else the next request changes."""
 
 import asyncio
+import itertools
 import json
 
 import pytest
@@ -121,6 +122,14 @@ def test_what_unrelated_conversations_have_in_common_carries_no_label():
 def test_a_plain_prompt_is_recognised_when_more_follows_it():
     assert is_covered({"prompt": text(50)}, {"prompt": text(50) + text(900, "dog")})
     assert not is_covered({"prompt": text(50)}, {"prompt": text(900, "dog")})
+
+
+def test_a_label_passes_between_a_plain_prompt_a_list_of_them_and_a_message():
+    def forms(words):
+        return {"prompt": words}, {"prompt": [f"By {words:.4}", words]}, talk(words)
+
+    for labelled, other, unrelated in itertools.product(*[forms(text(900))] * 2, forms(text(900, "dog"))):
+        assert is_covered(labelled, other) and not is_covered(labelled, unrelated)
 
 
 KEYS = st.sampled_from(["role", "content", "text", "output", "call_id", "tool_call_id", "type"])
