@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
-import gc
 import itertools
 import os
 import signal
@@ -20,7 +18,7 @@ from gateway._services import Services
 from gateway.config import Config, PolicyName
 from gateway.errors import BadInput
 from gateway.observe import log, metrics
-from gateway.process import config_file
+from gateway.process import _heap, config_file
 from gateway.process._credentials import failed_logins
 from gateway.process._workers import own_report, publish
 from gateway.process.app import App
@@ -39,8 +37,6 @@ _BEATS_A_FULL_COLLECTION = 1200
 _KEEPALIVE_SECONDS = 75
 _LONGEST_HEADER_BYTES = 16_384
 _UNREAD_BODY_SECONDS = 5
-_TRIM_HEAP = getattr(ctypes.CDLL(None), "malloc_trim", None)
-"""Left to itself, glibc keeps the memory that a rush of large bodies once took."""
 
 
 def serve(launch: Launch, listener: socket.socket) -> None:
@@ -48,7 +44,7 @@ def serve(launch: Launch, listener: socket.socket) -> None:
     log.write_in_background()
     if launch.recorder:
         launch.recorder.write_in_background()
-    _quieten_garbage_collector()  # Before any Redis call, which its pause could time out.
+    _heap.take_charge()  # Before any Redis call, which its pause could time out.
     try:
         uvloop.run(_serve(launch, listener))
     finally:
@@ -139,11 +135,8 @@ class _Server:
             self._close_silent_connections()
             self._watch_recording()
             metrics.flush()
-            # Steady traffic frees as much as it allocates, and so never sets off the collector.
             if beat % _BEATS_A_YOUNG_COLLECTION == 0:
-                gc.collect(1 if beat % _BEATS_A_FULL_COLLECTION else 2)
-                if _TRIM_HEAP:
-                    _TRIM_HEAP(0)
+                _heap.tidy(fully=beat % _BEATS_A_FULL_COLLECTION == 0)
             if self._loaded.workers > 1 and os.getppid() != self._parent and not self._services.draining:
                 self._signals.put_nowait(signal.SIGTERM)
             await self._gauges.read_budgets(older_than=_HOUSEKEEPING_SECONDS)
@@ -248,10 +241,3 @@ class _Server:
 
 def _is_ready(policy: PolicyName) -> bool:
     return scheduler_is_loaded() or not POLICIES[policy].uses_scheduler
-
-
-def _quieten_garbage_collector() -> None:
-    """A full collection would walk every tracked prefix while requests wait."""
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 1_000)

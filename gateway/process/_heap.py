@@ -1,0 +1,28 @@
+"""When a serving process collects its garbage, and when it gives memory back."""
+
+import ctypes
+import gc
+
+_LIBC = ctypes.CDLL(None)
+_IS_GLIBC = hasattr(_LIBC, "malloc_trim")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_REUSED_BYTES = 8 << 20
+_MOST_SPARE_BYTES = 96 << 20
+
+
+def take_charge() -> None:
+    """A full collection would walk every tracked prefix while requests wait."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 1_000)
+    if _IS_GLIBC:
+        # Left to itself it gives a long body fresh pages, and faulting them in costs as much as parsing it.
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BYTES)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, _MOST_SPARE_BYTES)
+
+
+def tidy(*, fully: bool) -> None:
+    """Steady traffic frees as much as it allocates, and so never sets off the collector."""
+    gc.collect(2 if fully else 1)
+    if _IS_GLIBC:
+        _LIBC.malloc_trim(0)  # Or it keeps what a rush of large bodies once took.
