@@ -55,10 +55,12 @@ class _Body(Struct):
     system: Raw = ABSENT
     messages: list[Raw] = []
     cache_control: Raw = ABSENT
+    prompt_cache_options: Raw = ABSENT
 
 
 class _ResponsesBody(Struct):
     input: list[Raw] | str | None = None
+    prompt_cache_options: Raw = ABSENT
 
 
 _BODY, _RESPONSES_BODY = Decoder(_Body), Decoder(_ResponsesBody)
@@ -76,10 +78,10 @@ class _Layout:
     """Where the parts of a prompt are. A raw value is a view of what was parsed, which gives its offset."""
 
     def __init__(self, body: bytes, marking: Marking) -> None:
-        self._ends: list[int] = []
+        self._starts: list[int] = []
         if sizes := marking.message_sizes:
             first = len(body) - sum(sizes) - len(sizes) - 1
-            self._ends = list(accumulate(sizes, lambda end, size: end + 1 + size, initial=first - 1))
+            self._starts = list(accumulate(sizes, initial=first))  # Each but for the commas before it.
             body = body[:first] + b"]}"
         try:
             self._parse(body, marking.api)
@@ -90,8 +92,9 @@ class _Layout:
     def _parse(self, body: bytes, api: str) -> None:
         self._start = _address(body)
         if api == "responses":
-            items = _RESPONSES_BODY.decode(body).input
-            self.fields = _Body(messages=items if isinstance(items, list) else [])
+            found = _RESPONSES_BODY.decode(body)
+            items = found.input if isinstance(found.input, list) else []
+            self.fields = _Body(messages=items, prompt_cache_options=found.prompt_cache_options)
         else:
             self.fields = _BODY.decode(body)
 
@@ -100,8 +103,8 @@ class _Layout:
         return start, start + len(value)
 
     def message(self, index: int) -> Span:
-        if self._ends:
-            return self._ends[index] + 1, self._ends[index + 1]
+        if self._starts:
+            return self._starts[index] + index, self._starts[index + 1] + index
         return self.span(self.fields.messages[index])
 
 
@@ -111,6 +114,14 @@ def with_markers(body: bytes, marking: Marking) -> tuple[bytes, list[int]] | Non
         return _Splicer(body, marking).run()
     except (Refusal, _Unknown, msgspec.DecodeError, RecursionError):
         return None
+
+
+def _with_explicit_caching(body: bytes, has_options: bool) -> bytes:
+    if not has_options:
+        return splice.append(body, "prompt_cache_options", b'{"mode":"explicit"}')
+    options = splice.members(body)["prompt_cache_options"]
+    options = splice.edit(b"{}" if options == b"null" else options, {"mode": b'"explicit"'})
+    return splice.edit(body, {"prompt_cache_options": options})
 
 
 class _Splicer:
@@ -139,9 +150,7 @@ class _Splicer:
         if is_set(self._layout.fields.cache_control):
             body = splice.edit(body, {"cache_control": None})
         if marking.turns_implicit_off:
-            options = splice.members(body).get("prompt_cache_options", b"null")
-            options = splice.edit(b"{}" if options == b"null" else options, {"mode": b'"explicit"'})
-            body = splice.edit(body, {"prompt_cache_options": options})
+            body = _with_explicit_caching(body, bool(self._layout.fields.prompt_cache_options))
         return body, sorted(self._made)
 
     @functools.cached_property

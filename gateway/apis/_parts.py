@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from heapq import nlargest
 from itertools import pairwise
 
 from msgspec import Raw, Struct
@@ -34,6 +33,8 @@ class Parts(Struct):
     first_message: int = 1
     first_system_block: int = 1
     hashed: Outline | None = None
+    members: dict[str, Raw] | None = None
+    """The body's own, if it has only been skimmed."""
 
     def outline(self, like: Outline | None = None, common: int = 0) -> Outline | None:
         """The first `common` links are those of `like`, so a turn hashes only what it adds."""
@@ -43,7 +44,7 @@ class Parts(Struct):
         return self.hashed
 
     def release(self) -> None:
-        self.links, self.settings = [], {}
+        self.links, self.settings, self.members = [], {}, None
 
     def __reduce__(self) -> tuple[Callable[[Outline | None], "Parts"], tuple[Outline | None]]:
         """Another process gets the hashes, and not a second copy of the body."""
@@ -74,7 +75,7 @@ class Parts(Struct):
         indices = range(max(first, bool(self.tool_ends)), min(self.opening or head, _SAMPLED_AMONG_LINKS))
         texts = {index: _whole(self.links[index]) for index in indices}
         long = [index for index, text in texts.items() if len(text) >= _SHORTEST_SAMPLED_BYTES]
-        longest = nlargest(_MOST_SAMPLED_LINKS, long, key=lambda index: len(texts[index]))
+        longest = sorted(long, key=lambda index: -len(texts[index]))[:_MOST_SAMPLED_LINKS]
         return {index: _samples_of(memoryview(texts[index])) for index in longest}
 
 

@@ -7,8 +7,10 @@ from msgspec import Raw, Struct
 from msgspec.json import Decoder, encode
 
 from gateway.apis import MESSAGES, splice
+from gateway.apis._parts import Parts
 from gateway.apis._translate._content import Block, Untranslatable, parsed
 from gateway.apis._translate._models import Abilities, Target, abilities_of
+from gateway.apis._translate._skim import MEMBERS
 from gateway.apis._translate._turns import prompt_of
 from gateway.apis.base import ABSENT, Number, Reading, count, is_set
 
@@ -82,7 +84,6 @@ class _Settings(Struct):
     user: str | None = None
 
 
-_FIELDS = Decoder(dict[str, Raw])
 _SETTINGS = Decoder(_Settings, strict=False)
 _TOOLS = Decoder(list[_Tool])
 _TYPED = Decoder(_Typed)
@@ -90,11 +91,13 @@ _THINKING = Decoder(_Thinking)
 _KNOWN = {*_Settings.__struct_fields__, *REFUSED, *DROPPED, *_LEGACY, "messages", "tools"}
 
 
-def to_messages(body: bytes, target: Target, scope: bytes = b"") -> tuple[bytes, Reading]:
+def to_messages(
+    body: bytes, target: Target, scope: bytes = b"", skimmed: Parts | None = None
+) -> tuple[bytes, Reading]:
     """The messages come last, so that one turn's bytes open the next one's."""
-    fields = splice.parse(_FIELDS, body)
+    fields = (skimmed and skimmed.members) or splice.parse(MEMBERS, body)
     settings = splice.parse(
-        _SETTINGS, _object({name: fields.get(name) for name in _Settings.__struct_fields__})
+        _SETTINGS, encode({name: raw for name, raw in fields.items() if name in _Settings.__struct_fields__})
     )
     _refuse_other_shapes(fields, settings)
     # What Chat does not define is left for the upstream to take or refuse, such as `thinking`.
@@ -131,10 +134,10 @@ def _object(members: Members) -> bytes:
 
 def _refuse_other_shapes(fields: dict[str, Raw], settings: _Settings) -> None:
     for name in REFUSED:
-        if is_set(value := fields.get(name, ABSENT)) and bytes(value) != b"0":
+        if name in fields and is_set(fields[name]) and bytes(fields[name]) != b"0":
             raise Untranslatable(name)
     for name, successor in _LEGACY.items():
-        if is_set(fields.get(name, ABSENT)):
+        if name in fields and is_set(fields[name]):
             raise Untranslatable(name, f"is not translated: use `{successor}`")
     if settings.n is not None and count(settings.n) != 1:
         raise Untranslatable("n", "must be 1, since the Messages API gives one answer")

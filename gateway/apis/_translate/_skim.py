@@ -1,11 +1,14 @@
 """Reads only what routing needs of a Chat body. Hashing a prompt is wasted if it is then translated."""
 
-from msgspec.json import Decoder
+from msgspec import Raw
+from msgspec.json import Decoder, encode
 
 from gateway.apis import splice
+from gateway.apis._parts import Parts
 from gateway.apis.base import Reading
 from gateway.apis.chat import Chat, CompletionBody
 
+MEMBERS = Decoder(dict[str, Raw])
 _BODY = Decoder(CompletionBody, strict=False)
 
 
@@ -15,8 +18,10 @@ class Skim(Reading):
 
 class _Skimming(Chat):
     def _read(self, body: bytes, scope: bytes) -> Reading:
-        fields = splice.parse(_BODY, body)
-        reading = Skim(fields.model or "", 0)
+        members = splice.parse(MEMBERS, body)
+        wanted = {name: members[name] for name in CompletionBody.__struct_fields__ if name in members}
+        fields = splice.parse(_BODY, encode(wanted))
+        reading = Skim(fields.model or "", 0, parts=Parts(members=members))
         fields.describe_output(reading)
         return reading
 

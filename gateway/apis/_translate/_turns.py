@@ -30,10 +30,10 @@ from gateway.errors import Refusal
 _VALID_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _NOT_IN_AN_ID = re.compile(r"[^A-Za-z0-9_-]")
 _USER, _ASSISTANT = Raw(b'"user"'), Raw(b'"assistant"')
-_OPENS_VISIBLY = re.compile(rb'" ?[!#-\[\]-~]')
+_opens_visibly = re.compile(rb'" ?[!#-\[\]-~]').match
 _TEXT = b'{"type":"text","text":"'
-_AROUND_BLOCKS = len(b'{"role":,"content":}')
-_AROUND_TEXT = _AROUND_BLOCKS + len(b'[{"type":"text","text":}]')
+_BEFORE_BLOCKS = (b',{"role":"assistant","content":', b',{"role":"user","content":')
+_BEFORE_TEXT = tuple(each + b'[{"type":"text","text":' for each in _BEFORE_BLOCKS)
 _BEGIN, _CONTINUE = Block(_TEXT + b'."'), Block(_TEXT + b'Continue."')
 
 
@@ -57,11 +57,6 @@ class _Message(Struct, gc=False):
     function_call: Raw = ABSENT
     audio: Raw = ABSENT
     cache_control: Raw = ABSENT
-
-    @property
-    def is_only_text(self) -> bool:
-        has_more = self.tool_calls or self.refusal or self.function_call or self.audio or self.cache_control
-        return not has_more and _OPENS_VISIBLY.match(self.content) is not None
 
 
 class _AnyObject(Struct):
@@ -97,17 +92,15 @@ def prompt_of(messages: Raw) -> Prompt:
     turns, sizes = [], []
     for role, content in conversation.turns:
         if isinstance(content, list):
-            array = Raw(_array(content))
-            pieces += b',{"role":', role, b',"content":', array, b"}"
-            turns.append({"role": role, "content": array})
-            sizes.append(len(role) + len(array) + _AROUND_BLOCKS)
+            opening, value, ending = _BEFORE_BLOCKS[role is _USER], Raw(_array(content)), b"}"
         else:
             # A block even so, since a client that marks this text in another turn will send one.
-            pieces += b',{"role":', role, b',"content":[{"type":"text","text":', content, b"}]}"
-            turns.append({"role": role, "content": content})
-            sizes.append(len(role) + len(content) + _AROUND_TEXT)
+            opening, value, ending = _BEFORE_TEXT[role is _USER], content, b"}]}"
+        pieces += opening, value, ending
+        turns.append({"role": role, "content": value})
+        sizes.append(len(opening) + len(value) + len(ending) - 1)  # Less the comma before it.
     system = _array(conversation.system) if conversation.system else None
-    return Prompt(system, [b'[{"role":', *pieces[1:], b"]"], turns, sizes)
+    return Prompt(system, [b"[", bytes(pieces[0])[1:], *pieces[1:], b"]"], turns, sizes)
 
 
 def _array(blocks: Sequence[Block]) -> bytes:
@@ -127,7 +120,8 @@ class _Conversation:
 
     def add(self, message: _Message, index: int) -> None:
         # A long prompt has hundreds of these, and what follows would make the same of them more slowly.
-        if message.is_only_text and not self._unanswered:
+        has_more = message.tool_calls or message.refusal or message.function_call or message.audio
+        if not (has_more or message.cache_control or self._unanswered) and _opens_visibly(message.content):
             if message.role == "user":
                 self.turns.append((_USER, message.content))
                 return
@@ -156,8 +150,9 @@ class _Conversation:
 
     def hand_to_assistant(self) -> None:
         """In Chat the assistant may open or speak twice in a row. Claude answers only a user."""
-        for calls in self._unanswered.values():
-            raise Untranslatable(f"messages[{calls[0][1]}].tool_calls", "has a call with no `tool` message")
+        if self._unanswered:
+            _, index = next(iter(self._unanswered.values()))[0]
+            raise Untranslatable(f"messages[{index}].tool_calls", "has a call with no `tool` message")
         self._results = None
         if not self.turns or self.turns[-1][0] is _ASSISTANT:
             self.turns.append((_USER, [_CONTINUE if self.turns else _BEGIN]))
