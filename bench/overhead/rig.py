@@ -40,7 +40,7 @@ rpm = 100_000_000
 tpm = 1_000_000_000_000
 model = [
   {{ match = "{brief_model}", min_tokens = {min_tokens}, cache_ttl = {brief_ttl} }},
-  {{ match = "*", min_tokens = {min_tokens}{breakpoints} }},
+  {{ match = "*", min_tokens = {min_tokens}, usd_per_million_tokens = 3{breakpoints} }},
 ]
 """
 

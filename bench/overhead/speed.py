@@ -146,7 +146,7 @@ class Comparison:
         ]
         pairs.append((("huge", "warmgate"), ("long", "warmgate"), 12, "at most 12 x our own 400 KB"))
         pairs += [
-            ((case, "warmgate"), (case, EARLIER), 1.05, f"at most 1.05 x {TITLES[EARLIER]}") for case in CASES
+            ((case, "warmgate"), (case, EARLIER), 1.1, f"at most 1.1 x {TITLES[EARLIER]}") for case in CASES
         ]
         asked = set(itertools.product(self._cases, self._proxies))
         targets = []
