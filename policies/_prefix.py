@@ -353,4 +353,6 @@ def common_links(one: Sequence[int], other: Sequence[int], limit: int) -> int:
     limit = min(limit, len(one), len(other))
     if not limit or one[limit - 1] == other[limit - 1]:
         return limit
+    if limit == 1 or one[limit - 2] == other[limit - 2]:  # The same prompt with another question.
+        return limit - 1
     return bisect_left(range(limit), True, key=lambda at: one[at] != other[at])

@@ -100,7 +100,8 @@ class Request(Struct):
 
     @property
     def conversation(self) -> "PrefixKey":
-        return self.chain[self.opening - 1], speaker_of(self.session, self.run, self.subagent)
+        speaker = speaker_of(self.session, self.run, self.subagent) if self.run else self.session or ""
+        return self.chain[self.opening - 1], speaker
 
 
 PrefixKey = tuple[int, str | None]

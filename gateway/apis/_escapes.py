@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 
+import numpy as np
 from msgspec import Raw
 
 Text = Raw | bytes | memoryview
@@ -10,6 +11,7 @@ Text = Raw | bytes | memoryview
 _PIECE_BYTES = 1 << 16
 _STRIDE = 31
 _ESCAPE = re.compile(rb"\\u")
+_ESCAPE_PAIR = int.from_bytes(rb"\u", "little")
 _ESCAPE_RUN = re.compile(rb"\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4})*+")
 _UNFINISHED = re.compile(rb"(?:\\u[dD][89abAB]..)?(?:\\(?:u.{0,3})?)?\Z")
 """The start of an escape, or of a surrogate pair, that the next piece finishes."""
@@ -38,8 +40,6 @@ def measure_for(body: bytes) -> Callable[[Text], int]:
     overlook only scattered escapes, which are a fraction of a percent of its size.
     """
     if len(body) > _PIECE_BYTES:
-        firsts, seconds = body[:-1:_STRIDE], body[1::_STRIDE]
-        pairs = bytearray(3 * len(firsts))  # A gap after each, or two pairs could spell an escape.
-        pairs[::3], pairs[1::3] = firsts, seconds
-        return utf8_size if _ESCAPE.search(pairs) else len
+        pairs = np.ndarray(len(body) // _STRIDE, "<u2", body, strides=(_STRIDE,))
+        return utf8_size if np.count_nonzero(pairs == _ESCAPE_PAIR) else len
     return utf8_size if _ESCAPE.search(body) else len

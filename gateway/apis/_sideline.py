@@ -47,10 +47,11 @@ class Sideline:
         if size <= _USUALLY_QUICK_BYTES and now >= self._distrusted_until[tenant]:
             began = time.thread_time()
             try:
-                return function(*args, **kwargs), time.thread_time() - began
+                here = function(*args, **kwargs)
             finally:
-                if time.thread_time() - began > _LONGEST_STALL_SECONDS:
+                if (seconds := time.thread_time() - began) > _LONGEST_STALL_SECONDS:
                     self._distrusted_until[tenant] = now + _DISTRUST_SECONDS
+            return here, seconds
         async with self._turns[tenant]:
             job = [function, args, kwargs]
             result, refusal, seconds = await asyncio.wrap_future(self._courier.submit(self._carry, job))

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import ClassVar
 
+import numpy as np
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
@@ -18,6 +20,7 @@ MOST_OBJECTS = 1_000_000
 MOST_STRINGS = 1_000_000
 LONGEST_MODEL_NAME = 256
 _LARGEST_COUNT = 10**9
+_PIECE_BYTES = 1 << 17
 _LARGEST_CHARGE_USD = 100_000
 _WORD = re.compile(rb'"([\w.-]{1,32})"')
 
@@ -100,7 +103,7 @@ class Reading(Struct):
 
     def rule_out_warms(self, **fields: object) -> None:
         """The last step of judging a request. Each of `fields` rules out a warm if it is true."""
-        self.unsafe_field = next((name for name, is_on in fields.items() if is_on), self.unsafe_field)
+        self.unsafe_field = next(compress(fields, fields.values()), self.unsafe_field)
         self.warmable = not (self.unsafe_field or self.hosted_tool)
 
     def with_attribution(self) -> "Reading":
@@ -246,9 +249,14 @@ def with_a_question(messages: bytes) -> bytes:
 
 def _check_parts(body: bytes) -> None:
     """Parsed, an object or a key costs far more memory and time than its few bytes of JSON."""
-    if body.count(b"{") > MOST_OBJECTS:
+    braces = quotes = 0
+    for start in range(0, len(body), _PIECE_BYTES):  # `bytes.count` would take several times as long.
+        piece = np.frombuffer(memoryview(body)[start : start + _PIECE_BYTES], np.uint8)
+        braces += int(np.count_nonzero(piece == ord("{")))
+        quotes += int(np.count_nonzero(piece == ord('"')))
+    if braces > MOST_OBJECTS:
         raise splice.invalid(f"The request body has more than {MOST_OBJECTS:,} opening braces.")
-    if (quotes := body.count(b'"')) > 2 * MOST_STRINGS:
+    if quotes > 2 * MOST_STRINGS:
         escaped = body.replace(b"\\\\", b"__").count(b'\\"')
         if quotes - escaped > 2 * MOST_STRINGS:
             raise splice.invalid(f"The request body has more than {MOST_STRINGS:,} strings and keys.")

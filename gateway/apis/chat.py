@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from itertools import takewhile
 
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
@@ -83,6 +82,8 @@ class StatedCost(Struct):
 
     @property
     def usd(self) -> float | None:
+        if not (self.cost or self.cost_in_usd_ticks):
+            return None
         stated = dollars(self.cost)
         return dollars(self.cost_in_usd_ticks, _TICKS_A_DOLLAR) if stated is None else stated
 
@@ -167,7 +168,8 @@ def describe_caching(reading: Reading, options: CacheOptions | None, retention: 
     """A breakpoint with no lifetime of its own, the implicit one included, takes the request's."""
     default = (options and options.ttl) or ""
     reading.explicit_caching = options is not None and options.mode == "explicit"
-    reading.marker_tiers = [tier or default for tier in reading.marker_tiers]
+    if default:
+        reading.marker_tiers = [tier or default for tier in reading.marker_tiers]
     ends_marked = reading.markers and (reading.explicit_caching or reading.markers[-1] == len(reading.chain))
     reading.tier = (reading.marker_tiers[-1] if ends_marked else default) or retention or ""
 
@@ -180,7 +182,9 @@ def keyed_tier(service_tier: Raw) -> bytes:
 
 def preamble_links(builder: ChainBuilder, messages: Sequence[Fields]) -> int:
     """For `Reading.preamble`, before the messages are added."""
-    opening = sum(1 for _ in takewhile(lambda message: message.get("role") in _DEVELOPER, messages))
+    opening = 0
+    while opening < len(messages) and messages[opening].get("role") in _DEVELOPER:
+        opening += 1
     return opening and len(builder.chain) + opening
 
 
@@ -251,7 +255,7 @@ class Chat(CompletionApi):
             chat_template_kwargs=fields.chat_template_kwargs,
             prompt_cache_key=fields.prompt_cache_key,
             user_id=fields.user_id,
-            service_tier=keyed_tier(fields.service_tier),
+            service_tier=fields.service_tier and keyed_tier(fields.service_tier),
         )
         builder.add_tools(tools)
         preamble = preamble_links(builder, fields.messages)
@@ -264,12 +268,12 @@ class Chat(CompletionApi):
             reading.size += utf8_size(fields.response_format)
         judge_tools(reading, "tools", tools)
         reading.rule_out_warms(
-            web_search_options=is_set(fields.web_search_options),
-            data_sources=is_set(fields.data_sources),
-            audio=is_set(fields.audio),
-            plugins=is_set(fields.plugins),
-            search_parameters=is_set(fields.search_parameters),
-            enable_search=is_set(fields.enable_search),
+            web_search_options=fields.web_search_options and is_set(fields.web_search_options),
+            data_sources=fields.data_sources and is_set(fields.data_sources),
+            audio=fields.audio and is_set(fields.audio),
+            plugins=fields.plugins and is_set(fields.plugins),
+            search_parameters=fields.search_parameters and is_set(fields.search_parameters),
+            enable_search=fields.enable_search and is_set(fields.enable_search),
         )
         fields.describe_output(reading)
         describe_caching(reading, fields.prompt_cache_options, fields.prompt_cache_retention)

@@ -1,5 +1,6 @@
 """The configuration: its schema, here, and the reading of its file."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Annotated, Literal
@@ -39,6 +40,7 @@ Priority = Literal["high", "normal", "low"]
 _VERSION_IN_A_PATH = re.compile(r"://[^/]*/(?:.*/)?v\d+(?:(?:alpha|beta)\d*)?(?:/|\Z)")
 
 
+@functools.lru_cache(1024)
 def holds_a_version(url: str) -> bool:
     return _VERSION_IN_A_PATH.search(url) is not None
 

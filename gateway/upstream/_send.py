@@ -32,7 +32,7 @@ class _InPieces(aiohttp.BytesPayload):
     """Written at once, a large body would be copied whole, and encrypted without a break."""
 
     async def write_with_length(self, writer: AbstractStreamWriter, content_length: int | None) -> None:
-        body = self._value
+        body = memoryview(self._value)
         for start in range(0, len(body), _PIECE_BYTES):
             await writer.write(body[start : start + _PIECE_BYTES])
             await asyncio.sleep(0)

@@ -1,22 +1,14 @@
 """Compares two prompts by their hashes: how much they would have shared, and the first part that differs."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import compress, count
+from operator import ne
 
 from policies.cache._causes import Cause, Kinship, Outline, Sighting, model_change
 
 MOSTLY = 0.5
 _SEARCHED_LINKS = 16
 Change = tuple[Cause, str]
-
-
-def shared_links(one: Sequence[int], other: Sequence[int]) -> int:
-    length = min(len(one), len(other))
-    if one[length - 1] == other[length - 1]:
-        return length
-    if length > 1 and one[length - 2] == other[length - 2]:
-        return length - 1
-    return bisect_left(range(length), True, key=lambda index: one[index] != other[index])
 
 
 def compare(earlier: Sighting, request: Sighting, common: int, *, was_continuing: bool) -> Kinship | None:
@@ -84,8 +76,7 @@ class _Parts:
         self._earlier, self._old, self._request, self._new = earlier, old, request, new
         self._old_history = before = old.digests[old.head :]
         self._new_history = now = new.digests[new.head :]
-        lengths = range(1, min(len(before), len(now)) + 1)
-        self._same = bisect_left(lengths, True, key=lambda length: before[:length] != now[:length])
+        self._same = next(compress(count(), map(ne, before, now)), min(len(before), len(now)))
         """Leading links of the history that are the same, whatever comes before it."""
 
     def compare(self, common: int) -> tuple[float, Change | None]:
@@ -137,11 +128,11 @@ class _Parts:
 
     def _kept_share(self) -> float:
         """How much of the earlier history is still there, judged by links spread along it."""
-        earlier, old, now = self._earlier, self._old_history, self._new_history.tobytes()
-        kept = whole = 0.0
-        for index in range(0, len(old), len(old) // _SEARCHED_LINKS + 1):
-            whole += (share := _share_of(earlier, self._old.head + index))
-            kept += share * (old[index : index + 1].tobytes() in now)
+        tokens, old, now = self._earlier.tokens, self._old.digests, set(self._new_history)
+        kept = whole = 0
+        for index in range(self._old.head, len(old), len(self._old_history) // _SEARCHED_LINKS + 1):
+            whole += (size := tokens[index] - (tokens[index - 1] if index else 0))
+            kept += size * (old[index] in now)
         return kept / (whole or 1)
 
     def _template(self) -> tuple[float, Change | None]:

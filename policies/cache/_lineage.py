@@ -2,13 +2,14 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from heapq import nlargest
+from functools import partial
 from itertools import pairwise
 
 from msgspec import Struct, field
 
+from policies._prefix import common_links
 from policies.cache._causes import Kinship, Miss, Outline, Sighting, classify
-from policies.cache._differences import compare, shared_links
+from policies.cache._differences import compare
 from policies.events import Usage
 
 BYTES_A_LINK = 100
@@ -125,12 +126,13 @@ class Lineage:
 
     def renewed(self, chain: Sequence[int], at: float) -> None:
         """A warm read this chain. One that read only a shared opening renews no conversation."""
-        if (thread := self._along(chain)) and shared_links(thread.last.chain, chain) >= thread.last.opening:
+        thread = self._along(chain)
+        if thread and common_links(thread.last.chain, chain, len(chain)) >= thread.last.opening:
             thread.last.renewed_at = max(thread.last.renewed_at, at)
 
     def _nearest(self, request: Sighting, outliner: Outliner | None) -> tuple[_Thread | None, Kinship | None]:
         exact = self._along(request.chain, request.opening)
-        common = shared_links(exact.last.chain, request.chain) if exact else 0
+        common = common_links(exact.last.chain, request.chain, len(request.chain)) if exact else 0
         if outliner:
             request.outline = outliner(exact.last.outline if exact else None, common)
         if exact and exact.is_a_variant and common == len(exact.last.chain) - 1:
@@ -147,7 +149,7 @@ class Lineage:
             tried.add(thread)
             if extends and exact and not self._came_between(exact.last, thread.last, request):
                 continue
-            common = shared_links(thread.last.chain, request.chain)
+            common = common_links(thread.last.chain, request.chain, len(request.chain))
             kinship = compare(thread.last, request, common, was_continuing=thread.is_continuing)
             if kinship and (best is None or _rank(request, kinship) > _rank(request, best)):
                 nearest, best = thread, kinship
@@ -166,12 +168,11 @@ class Lineage:
     def _along(self, chain: Sequence[int], opening: int = 0) -> _Thread | None:
         """The thread that shares the most of this chain."""
         find = self._index.get
+        if thread := next(filter(None, map(find, reversed(chain[-_RECENT_LINKS:]))), None):
+            return thread
         recent = max(0, len(chain) - _RECENT_LINKS)
-        for index in range(len(chain) - 1, recent - 1, -1):
-            if thread := find(chain[index]):
-                return thread
         early = {*range(0, recent, self._stride), *range(min(recent, opening, _OPENING_LINKS))}
-        return next(filter(None, (find(chain[index]) for index in sorted(early, reverse=True))), None)
+        return next(filter(None, map(find, map(chain.__getitem__, sorted(early, reverse=True)))), None)
 
     def _keys(self, request: Sighting, common: int, *, is_new: bool) -> list[Hashable]:
         chain, outline, stride = request.chain, request.outline, self._stride
@@ -243,12 +244,13 @@ def _names(request: Sighting) -> Iterator[Hashable]:
         yield request.tenant, outline.digests[request.opening - 1]
 
 
-def _sampled(request: Sighting) -> Iterator[Hashable]:
+def _sampled(request: Sighting) -> list[Hashable]:
     """Keys that a request with mostly the same opening is likely to have too."""
-    if outline := request.outline:
-        pieces = {**outline.samples, 0: outline.tools} if outline.tools else outline.samples
-        for index in nlargest(_SAMPLED_LINKS, pieces, key=lambda at: _size_of(request, at)):
-            yield from ((request.tenant, piece) for piece in sorted(pieces[index])[:_KEYS_A_LINK])
+    if not (outline := request.outline):
+        return []
+    pieces = {**outline.samples, 0: outline.tools} if outline.tools else outline.samples
+    longest = sorted(pieces, key=partial(_size_of, request), reverse=True)[:_SAMPLED_LINKS]
+    return [(request.tenant, piece) for index in longest for piece in sorted(pieces[index])[:_KEYS_A_LINK]]
 
 
 def _size_of(request: Sighting, index: int) -> int:
