@@ -96,6 +96,8 @@ def to_messages(
 ) -> tuple[bytes, Reading]:
     """The messages come last, so that one turn's bytes open the next one's."""
     fields = (skimmed and skimmed.members) or splice.parse(MEMBERS, body)
+    if skimmed:
+        skimmed.release()
     settings = splice.parse(
         _SETTINGS, encode({name: raw for name, raw in fields.items() if name in _Settings.__struct_fields__})
     )

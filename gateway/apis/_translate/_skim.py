@@ -10,6 +10,8 @@ from gateway.apis.chat import Chat, CompletionBody
 
 MEMBERS = Decoder(dict[str, Raw])
 _BODY = Decoder(CompletionBody, strict=False)
+_MOST_KEPT_MEMBERS = 100
+"""They save the translator a parse, and the memory cap does not count them."""
 
 
 class Skim(Reading):
@@ -21,7 +23,8 @@ class _Skimming(Chat):
         members = splice.parse(MEMBERS, body)
         wanted = {name: members[name] for name in CompletionBody.__struct_fields__ if name in members}
         fields = splice.parse(_BODY, encode(wanted))
-        reading = Skim(fields.model or "", 0, parts=Parts(members=members))
+        parts = Parts(members=members) if len(members) <= _MOST_KEPT_MEMBERS else None
+        reading = Skim(fields.model or "", 0, parts=parts)
         fields.describe_output(reading)
         return reading
 

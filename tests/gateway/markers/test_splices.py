@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -92,6 +93,16 @@ def test_a_translated_body_is_marked_as_if_it_had_been_parsed():
     assert reading.message_sizes
     after, made = mark(MESSAGES, body, [1, 2, 3, 4], reading=reading)
     assert (after, made) == mark(MESSAGES, body, [1, 2, 3, 4]) and made == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("options", [None, {}, {"ttl": "30m", "mode": "implicit"}])
+def test_turning_implicit_caching_off_keeps_the_other_options(options):
+    said = [{"role": "user", "content": "Hello"}]
+    for api, name in ((CHAT, "messages"), (RESPONSES, "input")):
+        body = json.dumps({"prompt_cache_options": options, name: said}).encode()
+        after, _ = mark(api, body, [], turns_implicit_off=True)
+        assert after.count(b"prompt_cache_options") == 1
+        assert json.loads(after)["prompt_cache_options"] == (options or {}) | {"mode": "explicit"}
 
 
 def test_openai_takes_breakpoints_on_input_alone():
