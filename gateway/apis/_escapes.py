@@ -40,6 +40,6 @@ def measure_for(body: bytes) -> Callable[[Text], int]:
     overlook only scattered escapes, which are a fraction of a percent of its size.
     """
     if len(body) > _PIECE_BYTES:
-        pairs = np.ndarray(len(body) // _STRIDE, "<u2", body, strides=(_STRIDE,))
+        pairs = np.ndarray(len(range(0, len(body) - 1, _STRIDE)), "<u2", body, strides=(_STRIDE,))
         return utf8_size if np.count_nonzero(pairs == _ESCAPE_PAIR) else len
     return utf8_size if _ESCAPE.search(body) else len

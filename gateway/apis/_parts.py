@@ -33,8 +33,6 @@ class Parts(Struct):
     first_message: int = 1
     first_system_block: int = 1
     hashed: Outline | None = None
-    members: dict[str, Raw] | None = None
-    """The body's own, if it has only been skimmed."""
 
     def outline(self, like: Outline | None = None, common: int = 0) -> Outline | None:
         """The first `common` links are those of `like`, so a turn hashes only what it adds."""
@@ -44,7 +42,7 @@ class Parts(Struct):
         return self.hashed
 
     def release(self) -> None:
-        self.links, self.settings, self.members = [], {}, None
+        self.links, self.settings = [], {}
 
     def __reduce__(self) -> tuple[Callable[[Outline | None], "Parts"], tuple[Outline | None]]:
         """Another process gets the hashes, and not a second copy of the body."""

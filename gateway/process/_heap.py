@@ -5,13 +5,14 @@ import gc
 
 _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "malloc_trim")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_REUSED_BYTES = 8 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_LARGEST_REUSED_BYTES = 32 << 20
 _MOST_SPARE_BYTES = 96 << 20
 
 
 def take_charge() -> None:
-    """A full collection would walk every tracked prefix while requests wait."""
+    """Call it before any thread starts."""
+    # A full collection would walk every tracked prefix while requests wait.
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000, 20, 1_000)
@@ -19,6 +20,7 @@ def take_charge() -> None:
         # Left to itself it gives a long body fresh pages, and faulting them in costs as much as parsing it.
         _LIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BYTES)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, _MOST_SPARE_BYTES)
+        _LIBC.mallopt(_M_ARENA_MAX, 1)  # `tidy` cannot shrink the heap of another thread.
 
 
 def tidy(*, fully: bool) -> None:

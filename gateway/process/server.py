@@ -41,10 +41,10 @@ _UNREAD_BODY_SECONDS = 5
 
 def serve(launch: Launch, listener: socket.socket) -> None:
     log.configure(launch.config.log_level)
+    _heap.take_charge()  # Before any Redis call too, which its pause could time out.
     log.write_in_background()
     if launch.recorder:
         launch.recorder.write_in_background()
-    _heap.take_charge()  # Before any Redis call, which its pause could time out.
     try:
         uvloop.run(_serve(launch, listener))
     finally:

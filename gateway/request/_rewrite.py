@@ -25,8 +25,7 @@ async def rewritten(exchange: Exchange, backend: Backend) -> Exchange:
     if upstream.translate and api is CHAT:
         like = next((rule.like for rule in upstream.model if fnmatchcase(model, rule.match)), None)
         target = Target(model, like, upstream.default_max_tokens)
-        skimmed = exchange.reading.parts if type(exchange.reading) is Skim else None
-        (body, reading), seconds = await run(tenant, size, to_messages, exchange.body, target, scope, skimmed)
+        (body, reading), seconds = await run(tenant, size, to_messages, exchange.body, target, scope)
         api, caller = MESSAGES, with_key_for(backend, caller)
     elif model != exchange.reading.model:
         (body, reading), seconds = await run(tenant, size, _renamed, exchange.body, model, api, scope)

@@ -7,10 +7,8 @@ from msgspec import Raw, Struct
 from msgspec.json import Decoder, encode
 
 from gateway.apis import MESSAGES, splice
-from gateway.apis._parts import Parts
 from gateway.apis._translate._content import Block, Untranslatable, parsed
 from gateway.apis._translate._models import Abilities, Target, abilities_of
-from gateway.apis._translate._skim import MEMBERS
 from gateway.apis._translate._turns import prompt_of
 from gateway.apis.base import ABSENT, Number, Reading, count, is_set
 
@@ -84,6 +82,7 @@ class _Settings(Struct):
     user: str | None = None
 
 
+_FIELDS = Decoder(dict[str, Raw])
 _SETTINGS = Decoder(_Settings, strict=False)
 _TOOLS = Decoder(list[_Tool])
 _TYPED = Decoder(_Typed)
@@ -91,15 +90,11 @@ _THINKING = Decoder(_Thinking)
 _KNOWN = {*_Settings.__struct_fields__, *REFUSED, *DROPPED, *_LEGACY, "messages", "tools"}
 
 
-def to_messages(
-    body: bytes, target: Target, scope: bytes = b"", skimmed: Parts | None = None
-) -> tuple[bytes, Reading]:
+def to_messages(body: bytes, target: Target, scope: bytes = b"") -> tuple[bytes, Reading]:
     """The messages come last, so that one turn's bytes open the next one's."""
-    fields = (skimmed and skimmed.members) or splice.parse(MEMBERS, body)
-    if skimmed:
-        skimmed.release()
+    fields = splice.parse(_FIELDS, body)
     settings = splice.parse(
-        _SETTINGS, encode({name: raw for name, raw in fields.items() if name in _Settings.__struct_fields__})
+        _SETTINGS, encode({name: fields[name] for name in _Settings.__struct_fields__ if name in fields})
     )
     _refuse_other_shapes(fields, settings)
     # What Chat does not define is left for the upstream to take or refuse, such as `thinking`.
