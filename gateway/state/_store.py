@@ -8,6 +8,8 @@ from hashlib import sha1
 from pathlib import Path
 from typing import Any
 
+from redis.exceptions import ResponseError
+
 from gateway.config import Config
 from gateway.errors import BadInput
 from gateway.observe import log, metrics
@@ -65,14 +67,14 @@ class StateStore:
                 await self.link.call("SET", self.link.hidden_name(kind, owner), record)
 
     async def swap(self, kind: str, owner: bytes, old: bytes | None, new: bytes) -> bool:
-        """As `save`, unless another gateway has saved since `old` was loaded."""
+        """As `save`, unless another gateway has saved since `old` was loaded. False if it surely did not."""
         if self.link is None:
-            await self.save(kind, owner, new)
             return True
         digest = sha1(old or b"", usedforsecurity=False).hexdigest().encode()
-        with contextlib.suppress(*FAILURES):
+        try:
             return bool(await self.link.run(_SWAP, [self.link.hidden_name(kind, owner)], digest + new))
-        return False
+        except FAILURES as error:
+            return not isinstance(error, ResponseError)
 
     async def read(self, kind: str, owners: Sequence[bytes]) -> Sequence[bytes | None]:
         records: Sequence[bytes | None] = [None] * len(owners)
@@ -126,6 +128,11 @@ class _FolderStore(StateStore):
     async def save(self, kind: str, owner: bytes, record: bytes) -> None:
         with contextlib.suppress(OSError):
             await self._database.save(kind, owner, record, None)
+
+    async def swap(self, kind: str, owner: bytes, old: bytes | None, new: bytes) -> bool:
+        with contextlib.suppress(OSError):
+            return await self._database.save(kind, owner, new, None)
+        return False
 
     async def read(self, kind: str, owners: Sequence[bytes]) -> Sequence[bytes | None]:
         async with asyncio.timeout(_DISK_SECONDS):
