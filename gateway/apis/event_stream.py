@@ -1,6 +1,7 @@
 """Watch a server-sent event stream for usage as it passes, however it is cut into chunks."""
 
 import re
+from collections.abc import Callable
 
 from gateway.apis._escapes import utf8_size
 from gateway.apis.base import DONE, Api, ReplyReading
@@ -8,6 +9,9 @@ from gateway.apis.chain import BYTES_PER_TOKEN
 from gateway.errors import Refusal
 
 LONGEST_EVENT_BYTES = 64 << 20
+_UNCOUNTED_BYTES = 16 << 10
+_ALWAYS_HELD_BYTES = 1 << 20
+"""A Responses stream repeats its whole reply at the end, and by then it has been paid for."""
 
 _EVENT_END = re.compile(rb"\n\r?\n|\r\r")
 _COMMENTS_AND_BLANKS = re.compile(rb"(?:(?::[^\r\n]*+)?(?:\r?\n|\r(?=[^\n])))*+")
@@ -19,10 +23,25 @@ class EventTooLong(Exception):
     pass
 
 
+class NoRoomForEvent(EventTooLong):
+    pass
+
+
 class EventStream:
     """Hands back the bytes to forward. Only when it hides usage does it wait for an event's end."""
 
-    __slots__ = ("_api", "_hide_usage", "_is_notable", "_last", "_partial", "_tokens", "_unsampled", "reply")
+    __slots__ = (
+        "_api",
+        "_hide_usage",
+        "_is_notable",
+        "_last",
+        "_longest",
+        "_partial",
+        "_tokens",
+        "_unsampled",
+        "count_held",
+        "reply",
+    )
 
     def __init__(self, api: Api, reply: ReplyReading, hide_usage: bool) -> None:
         self._api = api
@@ -32,6 +51,9 @@ class EventStream:
         self._last: bytes | bytearray = b""
         self._unsampled = 0
         self._tokens = 0.0
+        self._longest = _UNCOUNTED_BYTES
+        self.count_held: Callable[[int], bool] | None = None
+        """Told by how much its longest event has grown, and says whether there is room for that."""
         self.reply = reply
 
     @property
@@ -77,9 +99,17 @@ class EventStream:
             if not self._read(event):
                 shown.append(event)
         del buffer[:position]
-        if len(buffer) > LONGEST_EVENT_BYTES:
+        if len(buffer) > self._longest:
+            self._hold(len(buffer))
+        return b"".join(shown) if self._hide_usage else b""
+
+    def _hold(self, size: int) -> None:
+        """It stays counted, since a client that does not keep up leaves it in the socket's buffer."""
+        if size > LONGEST_EVENT_BYTES:
             raise EventTooLong
-        return b"".join(shown)
+        more, self._longest = size - self._longest, size
+        if self.count_held and not self.count_held(more) and size > _ALWAYS_HELD_BYTES:
+            raise NoRoomForEvent
 
     def _sample(self, events: bytes | bytearray) -> None:
         """Reading every event would slow the relay, so one in each few kilobytes stands for the others."""

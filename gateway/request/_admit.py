@@ -37,13 +37,9 @@ class Application:
         attempt.outlook = self._outlook = outlook = prepared.channel.forecasts.of(
             exchange.reading, exchange.body
         )
-        outlook.forecast.text.sent()
         try:
             if not outlook.forecast.is_sure:
-                with prepared.channel.queue.holding_back(exchange.caller.tenant.name):
-                    await outlook.take_turn(
-                        self._doubts(), clock.real_seconds_until(exchange.deadline), self._revise
-                    )
+                await self._take_turn(arrived)
             self.ticket = self._ticket(arrived)
             if request and backend.services.config.queue.hold_cold_bursts:
                 await backend.cold_bursts.wait_for_writer(request, attempt)
@@ -52,6 +48,17 @@ class Application:
                 await wait_for_turn(attempt)
         finally:
             exchange.outcome.waited += clock.real_seconds(clock() - arrived)
+
+    async def _take_turn(self, arrived: float) -> None:
+        prepared, outlook, doubts = self._attempt.prepared, self._outlook, self._doubts()
+        if outlook.must_wait(doubts):
+            why = "requests of unknown size go a few at a time until one is answered"
+            async with prepared.channel.queue.holding_back(
+                self._ticket(arrived), prepared.exchange.deadline, why
+            ):
+                while outlook.must_wait(doubts):
+                    await outlook.another_ends()
+        outlook.go_ahead(self._revise)
 
     def reservation(self) -> Reservation:
         prepared = self._attempt.prepared

@@ -12,12 +12,17 @@ from gateway.apis.base import Api, ReplyReading
 from gateway.errors import Refusal
 from gateway.request.exchange import Bodies, Outcome
 
-_ALWAYS_HELD_BYTES = 64 << 10
-_LONGEST_HELD_BYTES = 8 << 20
+FITS_A_SOCKET_BYTES = 64 << 10
+LONGEST_HELD_BYTES = 8 << 20
 _LONGEST_USAGE_BYTES = 16 << 10
 # Quotes inside a JSON string are escaped, so this cannot match what the model wrote.
 _USAGE = re.compile(rb'"usage"\s{0,64}:\s{0,64}\{')
 _LONGEST_KEY_BYTES = 144
+
+
+def no_room() -> Refusal:
+    message = "This tenant's requests already hold too much memory for a reply of this size."
+    return Refusal(503, "overloaded", message, retry_after=1)
 
 
 class Holder(Protocol):
@@ -32,10 +37,10 @@ async def held_part(upstream: aiohttp.ClientResponse, exchange: Holder) -> bytes
     """All of the reply if `upstream.content` is then at its end."""
     content = upstream.content
     first = await content.readany()
-    if content.at_eof() and len(first) <= _ALWAYS_HELD_BYTES:
+    if content.at_eof() and len(first) <= FITS_A_SOCKET_BYTES:
         return first
     body, chunk = io.BytesIO(), first
-    could_be_whole = (upstream.content_length or 0) <= _LONGEST_HELD_BYTES
+    could_be_whole = (upstream.content_length or 0) <= LONGEST_HELD_BYTES
     while chunk:
         body.write(chunk)
         exchange.bodies.add(exchange.outcome, len(chunk))
@@ -43,7 +48,7 @@ async def held_part(upstream: aiohttp.ClientResponse, exchange: Holder) -> bytes
         may_hold = could_be_whole and (
             exchange.is_translated or exchange.bodies.has_room_to_spare(exchange.outcome)
         )
-        if body.tell() > (_LONGEST_HELD_BYTES if may_hold else _ALWAYS_HELD_BYTES):
+        if body.tell() > (LONGEST_HELD_BYTES if may_hold else FITS_A_SOCKET_BYTES):
             break
         chunk = await content.readany()
     return body.getvalue()

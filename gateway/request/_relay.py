@@ -1,6 +1,7 @@
 """The relay phase: send a request upstream and pass its reply on, reading its usage on the way."""
 
 import contextlib
+import functools
 import math
 import time
 
@@ -8,7 +9,7 @@ import aiohttp
 from aiohttp import web
 
 from gateway.apis._translate import ChatStream, UnreadableReply, chat_error, chat_reply
-from gateway.apis.event_stream import EventStream, EventTooLong
+from gateway.apis.event_stream import EventStream, EventTooLong, NoRoomForEvent
 from gateway.budgets._guard import NOTHING, ONE_REQUEST
 from gateway.errors import Refusal, forget_frames
 from gateway.request import replies
@@ -16,7 +17,7 @@ from gateway.request._attempt import Attempt
 from gateway.request._explain import began_to_answer, find_earlier
 from gateway.request._failover import Failure
 from gateway.request._learn import announce
-from gateway.request._long_reply import UsageFinder, held_part
+from gateway.request._long_reply import FITS_A_SOCKET_BYTES, UsageFinder, held_part, no_room
 from gateway.request._opening import EmptyStream, opening_of
 from gateway.request._stored._responses import NewResponse
 from gateway.request.exchange import CLIENT_GONE
@@ -25,7 +26,6 @@ from gateway.upstream._send import NEVER_ARRIVED, send, upstream_failure, withou
 from gateway.watchdog import Patience
 
 _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_FITS_A_SOCKET_BYTES = 65_536
 _OPEN_EARLY = ("messages", "responses")
 _IDLE_CLOSE_SECONDS = 1.0
 _SOCKET_BUFFERS_BYTES = 1 << 20
@@ -89,6 +89,11 @@ class Relay:
                         await self._stored.ended()
                 except _ErrorUnder200 as error:
                     return self._refused(upstream, *error.args)
+                except BaseException:
+                    outlook, reply = self._attempt.outlook, self._attempt.reply
+                    if outlook and not (reply.ended and reply.usage):
+                        outlook.is_partial = True
+                    raise
                 finally:
                     # This closes the connection unless the reply was read to its end.
                     upstream.release()
@@ -99,7 +104,7 @@ class Relay:
             forget_frames(error)
             if not self._has_begun:
                 return self._failed(error)
-            await self.break_off(upstream_failure(error))
+            await self.break_off(no_room() if isinstance(error, NoRoomForEvent) else upstream_failure(error))
         return None
 
     async def finish(self) -> web.StreamResponse:
@@ -165,9 +170,6 @@ class Relay:
             attempt.reply.error = body
         self.first_byte()
         self.response = self._whole_response(upstream, upstream.status, body)
-        if len(body) > _FITS_A_SOCKET_BYTES:
-            # Written by `finish` rather than by the server, so that a client that never reads is dropped.
-            self._last_bytes = b""
 
     def _whole_response(self, upstream: aiohttp.ClientResponse, status: int, body: bytes) -> web.Response:
         attempt, prepared = self._attempt, self._attempt.prepared
@@ -184,6 +186,10 @@ class Relay:
         elif status != upstream.status:
             response.content_type = "application/json"
         response.body = body
+        if len(body) > FITS_A_SOCKET_BYTES:
+            # Written by `finish` rather than by the server, so that a client that never reads is dropped.
+            response.headers["x-request-id"] = prepared.exchange.outcome.request_id
+            self._last_bytes = b""
         return response
 
     def _check_opening(self, data: bytes) -> None:
@@ -211,6 +217,7 @@ class Relay:
         self.response = response = web.StreamResponse(
             status=upstream.status, headers=attempt.prepared.backend.egress.reply_headers(upstream.headers)
         )
+        response.headers["x-request-id"] = exchange.outcome.request_id
         self._has_begun = self._writing = True
         await response.prepare(exchange.request)
         while chunk:
@@ -244,6 +251,7 @@ class Relay:
         else:
             self._events = EventStream(exchange.api, attempt.reply, hides_usage)
         events, limits = self._events, attempt.prepared.backend.services.config.http
+        events.count_held = functools.partial(exchange.bodies.add, exchange.outcome)
         upstream_seconds, client_seconds = limits.upstream_stall_seconds, limits.client_stall_seconds
         self._has_begun = self._writing = True
         attempt.prepared.let_go_of_body()
@@ -263,7 +271,7 @@ class Relay:
                 # The headers are out and the client keeps up, so the writer has nothing to wait for.
                 direct.write(b"%x\r\n%b\r\n" % (len(shown), shown))
             elif shown:
-                if not has_lagged and (direct or len(shown) > _FITS_A_SOCKET_BYTES):
+                if not has_lagged and (direct or len(shown) > FITS_A_SOCKET_BYTES):
                     has_lagged = True
                     exchange.bodies.add(exchange.outcome, _SOCKET_BUFFERS_BYTES)
                 self._writing, patience.seconds = True, client_seconds
@@ -309,10 +317,10 @@ class Relay:
             outcome.status = CLIENT_GONE
         else:
             outcome.status, outcome.error = failure.status, failure.code
-            self._attempt.slot.failed = True
+            self._attempt.slot.failed = failure.code != "overloaded"  # Which is no fault of the replica's.
         if transport is None:
             return
-        if self._writing or transport.get_write_buffer_size() > _FITS_A_SOCKET_BYTES:
+        if self._writing or transport.get_write_buffer_size() > FITS_A_SOCKET_BYTES:
             transport.abort()
             return
         if self.response is not None and self._events and self._events.between_events:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable
 
 from gateway.apis.base import Reading, ReplyReading
-from gateway.errors import Refusal
 from policies.limits._forecast import Forecast, Shape, Sizes
 from policies.limits.estimates import TokenEstimator
 
@@ -55,7 +54,7 @@ class _Trickle:
 class Outlook:
     """One attempt's forecast, from its admission until its reply has taught it."""
 
-    __slots__ = ("_trickle", "cached_share", "forecast", "sizes")
+    __slots__ = ("_trickle", "cached_share", "forecast", "is_partial", "sizes")
 
     def __init__(self, trickle: _Trickle, reading: Reading) -> None:
         self._trickle = trickle
@@ -63,38 +62,35 @@ class Outlook:
         self.sizes = Sizes(max(0, reading.size - reading.media_size), reading.media_size, reading.choices)
         self.cached_share = 0.0
         """Of its prompt, by the prefix index."""
+        self.is_partial = reading.background
+        """Whether its reply stops short of all the output: it was cut, or it only starts a job."""
 
-    async def take_turn(
-        self, doubts: list[tuple[int, int]], seconds: float, revise: Callable[[], None]
-    ) -> None:
-        """`doubts` has each limit, with how much more of it the request could use than it reserves.
+    def must_wait(self, doubts: list[tuple[int, int]]) -> bool:
+        """`doubts` has each limit, with how much more of it the request could use than it reserves."""
+        forecast, ahead = self.forecast, len(self._trickle.in_flight)
+        return not forecast.is_sure and any(ahead >= forecast.at_a_time(*each) for each in doubts)
 
-        `revise` is called when an early reply has changed the forecast.
-        """
-        forecast, trickle = self.forecast, self._trickle
-        try:
-            async with asyncio.timeout(seconds):
-                while not forecast.is_sure and any(
-                    len(trickle.in_flight) >= forecast.at_a_time(*each) for each in doubts
-                ):
-                    trickle.one_ended = trickle.one_ended or asyncio.Event()
-                    await trickle.one_ended.wait()
-        except TimeoutError:
-            message = "The wait timed out: requests of unknown size go a few at a time until one is answered."
-            raise Refusal(429, "rate_limit_exceeded", message, retry_after=1) from None
-        trickle.in_flight[self] = revise
+    async def another_ends(self) -> None:
+        self._trickle.one_ended = self._trickle.one_ended or asyncio.Event()
+        await self._trickle.one_ended.wait()
+
+    def go_ahead(self, revise: Callable[[], None]) -> None:
+        """On an unsure forecast. `revise` is called when an early reply has changed it."""
+        self._trickle.in_flight[self] = revise
+        self.forecast.text.sent()
 
     def close(self, reply: ReplyReading | None) -> None:
         """None if it was not answered."""
         forecast, trickle = self.forecast, self._trickle
-        trickle.in_flight.pop(self, None)
-        if trickle.one_ended:
-            trickle.one_ended.set()  # The waiters run later, and find what is learned here.
-            trickle.one_ended = None
+        if trickle.in_flight.pop(self, None):
+            forecast.text.ended()
+            if trickle.one_ended:
+                trickle.one_ended.set()  # The waiters run later, and find what is learned here.
+                trickle.one_ended = None
         if reply:
-            forecast.replies += 1
+            forecast.replies += not self.is_partial
             if reply.usage:
-                forecast.learn(self.sizes, self.cached_share, reply.usage, reply.is_one_pass)
+                forecast.learn(self.sizes, self.cached_share, reply.usage, reply.is_one_pass, self.is_partial)
             if not forecast.is_sure:
                 for revise in trickle.in_flight.values():
                     revise()

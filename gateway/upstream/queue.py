@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple, Protocol
 
 from gateway import config
@@ -60,8 +60,7 @@ class AdmissionQueue:
     def __init__(self, clock: Clock, fleet: Fleet, busy_queues: set["AdmissionQueue"]) -> None:
         """It keeps itself in `busy_queues` while anyone waits."""
         self.order = FairQueue(0, 1)
-        self.held_back: Counter[str] = Counter()
-        """By tenant, the requests that wait to join the line."""
+        self._held_back: dict[Ticket, asyncio.Timeout] = {}
         self._clock = clock
         self._has_room = fleet.has_room
         self._busy_queues = busy_queues
@@ -83,16 +82,33 @@ class AdmissionQueue:
         self._own_budget_until.clear()
         self._changed.set()
 
-    @contextlib.contextmanager
-    def holding_back(self, tenant: str) -> Iterator[None]:
-        """A request that may not join the line yet is demand too, so no warm starts meanwhile."""
-        self.held_back[tenant] += 1
-        self._busy_queues.add(self)
+    @property
+    def held_back(self) -> Counter[str]:
+        """By tenant, the requests that wait to join the line."""
+        return Counter(ticket.tenant for ticket in self._held_back)
+
+    @contextlib.asynccontextmanager
+    async def holding_back(self, ticket: Ticket, deadline: float, why: str) -> AsyncIterator[None]:
+        """A request that may not join the line yet takes up room too, and no warm starts meanwhile."""
         try:
-            yield
+            async with asyncio.timeout(self._clock.real_seconds_until(deadline)) as self._held_back[ticket]:
+                self._busy_queues.add(self)
+                self._push_out(self.order.hold_back(ticket))
+                yield
+        except TimeoutError:
+            cause = "The wait timed out" if ticket in self._held_back else "The queue is full"
+            raise Refusal(429, "rate_limit_exceeded", f"{cause}: {why}.", retry_after=1) from None
         finally:
-            self.held_back -= Counter([tenant])
-            self._note_if_idle()
+            self._held_back.pop(ticket, None)
+            self._remove(ticket)
+
+    def _push_out(self, leaver: Ticket | None) -> None:
+        if leaver is None:
+            return
+        if (patience := self._held_back.pop(leaver, None)) is None:
+            self._turn_away(self._waiters[leaver], "The queue is full")
+        elif not patience.expired():
+            patience.reschedule(0)
 
     async def admit(self, applicant: Applicant, deadline: float, spill: Spill | None = None) -> None:
         name = next(self._names)
@@ -138,8 +154,7 @@ class AdmissionQueue:
         ticket = waiter.applicant.ticket
         self._waiters[ticket] = waiter
         self._busy_queues.add(self)
-        if (leaver := self.order.push(ticket)) is not None:
-            self._turn_away(self._waiters[leaver], "The queue is full")
+        self._push_out(self.order.push(ticket))
         self._changed.set()
         if self._pump is None:
             self._pump = asyncio.create_task(self._serve_waiters())
@@ -168,10 +183,7 @@ class AdmissionQueue:
     def _remove(self, ticket: Ticket) -> None:
         self.order.remove(ticket)
         self._waiters.pop(ticket, None)
-        self._note_if_idle()
-
-    def _note_if_idle(self) -> None:
-        if not self._waiters and not self.held_back:
+        if not self._waiters and not self._held_back:
             self._busy_queues.discard(self)
 
     def _finish(self, waiter: _Waiter, failure: Exception | None) -> None:

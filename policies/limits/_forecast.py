@@ -85,7 +85,10 @@ class Forecast:
         """How many may be in flight, if each could use `doubt` more of `limit` than it reserved."""
         return max(_A_FEW, limit // doubt) * _A_FEW**self.replies if doubt > 0 else math.inf
 
-    def learn(self, sizes: Sizes, cached_share: float, usage: Usage, is_one_pass: bool) -> None:
+    def learn(
+        self, sizes: Sizes, cached_share: float, usage: Usage, is_one_pass: bool, is_partial: bool = False
+    ) -> None:
+        """A partial reply shows only that outputs can be that long."""
         size = sizes.text + sizes.media
         if not self.shape.unseen and is_one_pass:
             self.text.answered()
@@ -94,7 +97,8 @@ class Forecast:
         if not self.shape.unseen and usage.input_tokens <= _NOISE * self.text.cautious_input(size):
             beyond = 0
         self._unseen.add(max(0, beyond) / _parts(sizes))
-        self._output.learn_output(math.ceil(usage.output_tokens / sizes.choices))
+        if not is_partial or usage.output_tokens > self.cautious_output(sizes):
+            self._output.learn_output(math.ceil(usage.output_tokens / sizes.choices))
         if expected := cached_share * usage.input_tokens:
             missed = max(0.0, 1 - (usage.read_tokens or 0) / expected)
             self._missed += (missed - self._missed) / 10

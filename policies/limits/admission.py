@@ -7,7 +7,7 @@ long to rise, and would then block everyone, so it goes just ahead of whoever ha
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
 
@@ -76,26 +76,44 @@ class FairQueue:
         self.ageing_seconds = ageing_seconds
         self.waiting: dict[str, int] = {}
         """Tickets by tenant."""
+        self.held_back: dict[_Flow, dict[Ticket, None]] = {}
+        """Those that take up room, but have no turn yet."""
         self._flows: dict[_Flow, dict[Ticket, None]] = {}
         self._usage: defaultdict[str | _Flow, _Fading] = defaultdict(_Fading)
         self._huge_usage: defaultdict[str, _Fading] = defaultdict(_Fading)
 
     def __len__(self) -> int:
-        return sum(self.waiting.values())
+        return sum(self.waiting.values()) + sum(map(len, self.held_back.values()))
 
     def push(self, ticket: Ticket) -> Ticket | None:
         """When full, returns who must leave: the newest, lowest ticket of the longest tenant."""
         self._flows.setdefault(ticket.flow, {})[ticket] = None
         self.waiting[ticket.tenant] = self.waiting.get(ticket.tenant, 0) + 1
+        return self._make_room(ticket.tenant)
+
+    def hold_back(self, ticket: Ticket) -> Ticket | None:
+        """As `push`, for a ticket that `next` passes over."""
+        self.held_back.setdefault(ticket.flow, {})[ticket] = None
+        return self._make_room(ticket.tenant)
+
+    def _make_room(self, newcomer: str) -> Ticket | None:
         if len(self) <= self.capacity:
             return None
-        longest = max(self.waiting, key=lambda tenant: (self.waiting[tenant], tenant == ticket.tenant))
-        newest = (next(reversed(flow)) for key, flow in self._flows.items() if key[0] == longest)
+        flows = [*self._flows.items(), *self.held_back.items()]
+        lengths: Counter[str] = Counter()
+        for key, flow in flows:
+            lengths[key[0]] += len(flow)
+        longest = max(lengths, key=lambda tenant: (lengths[tenant], tenant == newcomer))
+        newest = (next(reversed(flow)) for key, flow in flows if key[0] == longest)
         leaver = max(newest, key=lambda each: (each.priority, each.arrived))
         self.remove(leaver)
         return leaver
 
     def remove(self, ticket: Ticket) -> None:
+        if ticket in (flow := self.held_back.get(ticket.flow, {})):
+            del flow[ticket]
+            if not flow:
+                del self.held_back[ticket.flow]
         flow = self._flows.get(ticket.flow, {})
         if ticket not in flow:
             return

@@ -61,6 +61,9 @@ class TokenEstimator:
     def sent(self) -> None:
         self._blind += 1
 
+    def ended(self) -> None:
+        self._blind -= 1
+
     def answered(self) -> None:
         self._answered = True
 

@@ -8,6 +8,9 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway import apis
+from gateway.apis.base import ReplyReading
+from gateway.upstream._forecasts import Forecasts
 from policies.events import Usage
 from policies.limits._forecast import Forecast, Shape, Sizes
 from policies.limits.estimates import TokenEstimator
@@ -150,3 +153,113 @@ async def test_requests_held_for_their_unknown_size_show_as_queued_and_come_befo
     await gateway.metric_reaches(0, "queued_requests")
     await gateway.post(chat(text(3000, "dog"), max_tokens=10))
     await until(lambda: sum(b"dog" in each.body for each in provider.log) > 1)
+
+
+async def test_requests_held_for_their_unknown_size_take_up_room_in_the_queue(
+    start_gateway, provider, tenant_key
+):
+    tenants = ", ".join(f'{{name = "{name}", {tenant_key(name)}}}' for name in "ab")
+    gateway = await start_gateway(
+        *("--upstream", provider.url, "--policy", "demand-only", "--tpm", LIMIT, *HELD_KEY),
+        config=f"queue.requests = 4\ntenants = [{tenants}]",
+    )
+
+    def burst(key, count):
+        uncapped = chat(stream=True, simulate={"seconds": 200})
+        return [asyncio.create_task(gateway.post(uncapped, x_api_key=key)) for _ in range(count)]
+
+    def turned_away(requests):
+        return [each.result() for each in requests if each.done()]
+
+    sent = flood = burst("a", 3 + 4 + 2)
+    try:
+        await until(lambda: len(turned_away(flood)) == 2)
+        sent = flood + burst("b", 3 + 1)
+        await until(lambda: len(turned_away(flood)) == 3)
+        assert [await gateway.metric("queued_requests", tenant=name) for name in "ab"] == [3, 1]
+        for each in turned_away(sent):
+            assert each.status == 429 and "The queue is full" in await each.text()
+    finally:
+        for each in sent:
+            each.cancel()
+    await gateway.metric_reaches(0, "queued_requests")
+
+
+@pytest.mark.parametrize(("kind", "path"), [("openai", CHAT), ("anthropic", MESSAGES)])
+async def test_streams_that_were_hung_up_on_do_not_make_a_forecast_sure(
+    start_gateway, start_provider, kind, path
+):
+    provider = await start_provider(dialect=kind, limit_headers=False)
+    gateway = await start_gateway(
+        "--policy",
+        "demand-only",
+        config=f'upstreams = [{{kind = "{kind}", urls = ["{provider.url}"], output_tpm = 20_000}}]',
+    )
+    body = chat(stream=True, max_tokens=8000, simulate={"seconds": 200, "output_tokens": 8000})
+    body = body if kind == "anthropic" else body | {"max_tokens": None}
+    for _ in range(6):
+        async with gateway.session.post(path, json=body, headers={"anthropic-version": "2023-06-01"}) as cut:
+            assert cut.status == 200
+        await gateway.metric_reaches(0, "open_reservations")
+    burst = [asyncio.create_task(gateway.post(body, path)) for _ in range(8)]
+
+    async def all_have_arrived():
+        return await gateway.metric("open_reservations") + await gateway.metric("queued_requests") == 8
+
+    try:
+        await until(all_have_arrived)
+        assert await gateway.metric("open_reservations") == 3
+    finally:
+        for each in burst:
+            each.cancel()
+
+
+def answer(forecasts, body, usage, is_partial=False):
+    data = json.dumps(body).encode()
+    outlook, reply = forecasts.of(apis.RESPONSES.read(data), data), ReplyReading()
+    reply.usage = usage
+    outlook.is_partial |= is_partial
+    outlook.close(reply)
+    return outlook.forecast
+
+
+def test_a_job_or_a_cut_reply_says_only_that_outputs_can_be_that_long():
+    forecasts, body = Forecasts(), {"model": "m", "input": "hi"}
+    for _ in range(6):
+        forecast = answer(forecasts, body | {"background": True}, None)
+    answer(forecasts, body, Usage(10, 500))
+    for _ in range(6):
+        answer(forecasts, body, Usage(10, 1), is_partial=True)
+    assert not forecast.is_sure and forecast.cautious_output(Sizes(1)) == 500
+    answer(forecasts, body, Usage(10, 900), is_partial=True)
+    assert forecast.cautious_output(Sizes(1)) >= 900
+
+
+@pytest.mark.parametrize("caller", ["sends files", "gets no usage", "hangs up"])
+async def test_only_a_burst_before_any_reply_reserves_half_as_much_again(
+    start_gateway, start_scripted, caller
+):
+    async def reply(request):
+        if (await request.json()).get("user"):
+            await asyncio.Event().wait()
+        usage = {"usage": {"prompt_tokens": 12_000, "completion_tokens": 0}}
+        return web.json_response(usage if caller == "sends files" else {})
+
+    async def charged():
+        [budget] = (await gateway.status())["budgets"]
+        return budget["limit"] - budget["remaining"]
+
+    url = await start_scripted(reply)
+    gateway = await start_gateway(
+        "--upstream", url, "--policy", "demand-only", "--tpm", 10**7, config="time_scale = 0.01"
+    )
+    content = [{"type": "text", "text": text(10_000)}, *PDF_BY_ID * (caller == "sends files")]
+    body, totals = chat(content, max_tokens=1), []
+    for number in range(8):
+        is_held = number == 7 or caller == "hangs up"
+        sent = asyncio.create_task(gateway.post(body | {"user": "held" * is_held}))
+        await (gateway.metric_reaches(1, "open_reservations") if is_held else sent)
+        totals.append(await charged())
+        sent.cancel()
+        await gateway.metric_reaches(0, "open_reservations")
+    assert 10_000 < totals[-1] - totals[-2] < 13_000

@@ -18,7 +18,7 @@ from gateway.budgets.registry import BudgetRegistry
 from gateway.request._long_reply import UsageFinder
 from gateway.state.meter_store import MemoryStore
 from policies.limits._memory import MemoryShares
-from tests.gateway.harness import CHAT, chat, text, until
+from tests.gateway.harness import CHAT, MESSAGES, chat, text, until
 
 MEBIBYTE = 1 << 20
 USAGE = {"prompt_tokens": 7, "completion_tokens": 3}
@@ -114,6 +114,68 @@ async def test_streams_copies_and_unread_replies_stay_within_the_cap(start_gatew
     await gateway.metric_reaches(1, "open_reservations")
     assert (await gateway.post(body)).status == 503
     held.cancel()
+
+
+async def test_an_unfinished_event_counts_and_one_past_the_share_ends_only_its_stream(
+    start_gateway, start_scripted
+):
+    async def answer(request):
+        size = int((await request.json())["model"])
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(b'data: {"choices":[{"delta":{"content":"' + b"x" * size * MEBIBYTE)
+        await may_end.wait()
+        await response.write(b'"}}]}\n\ndata: [DONE]\n\n')
+        return response
+
+    may_end, url = asyncio.Event(), await start_scripted(answer)
+    gateway = await start_gateway(
+        "--upstream", url, "--policy", "demand-only", config="http.buffered_mebibytes = 10"
+    )
+
+    async def is_counted():
+        return await gateway.metric("buffered_bytes") > 6 * MEBIBYTE
+
+    first = await gateway.session.post(CHAT, json=chat(model="6", stream=True))
+    await until(is_counted)
+    second = await gateway.session.post(CHAT, json=chat(model="6", stream=True))
+    assert b'"overloaded"' in await second.content.readline()
+    may_end.set()
+    assert len(await first.read()) > 6 * MEBIBYTE
+    await gateway.metric_reaches(0, "buffered_bytes")
+    await until(lambda: [line["status"] for line in gateway.events("request")] == [503, 200])
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "status"),
+    [("POST", f"{MESSAGES}/count_tokens", 200), ("GET", "/v1/models", 200), ("POST", MESSAGES, 400)],
+)
+async def test_a_count_a_listing_and_an_error_count_until_their_client_has_them(
+    start_gateway, start_scripted, method, path, status
+):
+    async def answer(request):
+        return web.json_response({"data": "x" * size}, status=status)
+
+    size, url = 7 * MEBIBYTE, await start_scripted(answer)
+    upstreams = f'upstreams = [{{kind = "anthropic", urls = ["{url}"]}}]'
+    gateway = await start_gateway(
+        "--policy", "demand-only", config=f"http.buffered_mebibytes = 20\n{upstreams}"
+    )
+
+    def ask():
+        return gateway.session.request(method, path, json=chat(max_tokens=1) if method == "POST" else None)
+
+    assert (await gateway.post(b"{", MESSAGES)).status == 400  # The cap is read with the first body.
+    unread = await ask()
+    assert unread.status == status and unread.headers["x-request-id"]
+    assert await gateway.metric("buffered_bytes") > size
+    async with ask() as second:
+        assert second.status == (503 if status == 200 else status) and len(await second.read()) < size
+    assert len((await unread.json())["data"]) == size
+    await gateway.metric_reaches(0, "buffered_bytes")
+    size = 9 * MEBIBYTE
+    async with ask() as too_long:
+        assert too_long.status == (502 if status == 200 else status)
 
 
 async def test_a_large_body_is_read_and_edited_in_a_process_that_may_die(start_gateway, upstream):

@@ -75,3 +75,13 @@ def test_a_full_queue_turns_away_the_longest_tenants_newest():
     assert [queue.push(ticket) for ticket in flood] == [None, None, None, flood[3]]
     assert queue.push(Ticket("quiet", NORMAL, 1, SMALL, 9)) is flood[2]
     assert queue.waiting == {"flood": 2, "quiet": 1}
+
+
+def test_tickets_that_are_held_back_share_the_room_and_have_no_turn():
+    queue = FairQueue(3, 20)
+    flood = [Ticket("flood", NORMAL, 1, SMALL, at) for at in range(4)]
+    assert [queue.hold_back(ticket) for ticket in flood] == [None, None, None, flood[3]]
+    assert queue.next(9) is None
+    quiet = Ticket("quiet", NORMAL, 1, SMALL, 9)
+    assert queue.push(quiet) is flood[2]
+    assert queue.next(9) is quiet and len(queue) == 3
