@@ -19,7 +19,7 @@ import typer
 import uvloop
 from typer import Option
 
-from bench.memory.bodies import CHAT, WORST, Body, chat
+from bench.memory.bodies import WORST, Body, chat
 from bench.servers import allow_many_sockets, process_tree, run_server
 from bench.tables import markdown, progress, verdict
 from gateway.callers import hash_of
@@ -35,8 +35,15 @@ _SAMPLE_SECONDS = 0.02
 _FLOODERS = 2
 _MOST_SECONDS = 60
 _NAMES = 30_000
+_MOST_LATE_GROWTH = 0.1
+"""In the last third of the names, as a share of the growth in the first."""
 _HEADER = ["the flood", "its replies", "quiet: served", "p50, p99, longest", "RSS over idle", "verdict"]
-_NAMES_HEADER = ["30,000 requests, each with a new", "RSS over idle, by thirds", "lines of metrics"]
+_NAMES_HEADER = [
+    "30,000 requests, each with a new",
+    "RSS over idle, by thirds",
+    "lines of metrics",
+    "verdict",
+]
 
 
 class Trial:
@@ -47,13 +54,16 @@ class Trial:
         self._waits: list[float] = []
         self._quiet: Counter[int] = Counter()
         self._flood: Counter[int] = Counter()
+        self._was_read = False
+        """A flood that was only ever turned away unread, or for another reason, has tested nothing."""
+        self._went_wrong = False
 
     async def row(self, flood: Callable[["Trial"], Awaitable[None]], seconds: float) -> list[str]:
         """The flood lasts at least until one of its requests has been read in full."""
         others = [asyncio.ensure_future(flood(self)), asyncio.create_task(self._watch_memory())]
         began, due = time.monotonic(), 0.0
         async with asyncio.TaskGroup() as quiet:
-            while due < seconds or not (self._was_read() or due > _MOST_SECONDS):
+            while due < seconds or not (self._was_read or due > _MOST_SECONDS):
                 await asyncio.sleep(began + due - time.monotonic())
                 quiet.create_task(self._ask_quietly(began + due))
                 due += _QUIET_GAP_SECONDS
@@ -70,48 +80,66 @@ class Trial:
             f"{self._quiet[200]:,} of {self._quiet.total():,}",
             f"{1000 * p50:.0f}, {1000 * p99:.0f}, {1000 * longest:.0f} ms",
             f"{self._peak:,.0f} MiB",
-            verdict(self._was_read() and is_served and self._peak < _ALLOWED_MEBIBYTES),
+            verdict(
+                self._was_read and not self._went_wrong and is_served and self._peak < _ALLOWED_MEBIBYTES
+            ),
         ]
 
     async def back_to_back(self, body: Body) -> None:
         async def keep_sending() -> None:
             while True:
-                self._flood[await self._status(body, "flood")] += 1
+                self._count(await self._status(body, "flood"), body)
 
         await asyncio.gather(*(keep_sending() for _ in range(_FLOODERS)))
 
-    async def never_read(self, body: Body, count: int) -> None:
-        """One after another, and all are left open."""
-        replies = []
+    async def left_open(self, body: Body, count: int, is_read: bool = False) -> None:
+        """One after another. None is closed."""
+
+        async def read(reply: aiohttp.ClientResponse) -> None:
+            with suppress(aiohttp.ClientError):
+                while await reply.content.readany():
+                    pass
+
+        replies, readers = [], []
         try:
             for _ in range(count):
                 with suppress(aiohttp.ClientError):
                     replies.append(await self._post(body, "flood"))
-                    self._flood[replies[-1].status] += 1
+                    self._count(replies[-1].status, body)
+                    if is_read:
+                        readers.append(asyncio.create_task(read(replies[-1])))
             await asyncio.Event().wait()
         finally:
             for reply in replies:
                 reply.close()
 
-    async def names_row(self, request: Callable[[int], tuple[str, str]]) -> list[str]:
+    async def names_row(self, request: Callable[[int], tuple[str, str]], status: int) -> list[str]:
         """`request` gives a model and a key of the client's own for each number."""
 
         async def send(numbers: Iterator[int]) -> None:
             for number in numbers:
                 model, key = request(number)
-                await self._status(Body(chat(b"hi", model=model)), "flood", key)
+                self._flood[await self._status(Body(chat(b"hi", model=model)), "flood", key)] += 1
 
-        grown = []
+        grown, lines = [], []
         for start in range(0, _NAMES, _NAMES // 3):
             numbers = iter(range(start, start + _NAMES // 3))
             await asyncio.gather(*(send(numbers) for _ in range(8)))
-            grown.append(f"{self._mebibytes() - self._idle:.0f}")
-        async with self._session.get("/metrics") as page:
-            return [", ".join(grown) + " MiB", f"{len((await page.read()).splitlines()):,}"]
+            grown.append(self._mebibytes() - self._idle)
+            async with self._session.get("/metrics") as page:
+                lines.append(len((await page.read()).splitlines()))
+        is_level = grown[2] - grown[1] < _MOST_LATE_GROWTH * grown[0] and lines[2] <= lines[1]
+        return [
+            ", ".join(f"{each:.0f}" for each in grown) + " MiB",
+            ", ".join(f"{each:,}" for each in lines),
+            verdict(is_level and self._flood.keys() == {status}),
+        ]
 
-    def _was_read(self) -> bool:
-        """A flood that was only ever turned away unread has tested nothing."""
-        return bool(self._flood.keys() - {0, 503})
+    def _count(self, status: int, body: Body) -> None:
+        """A connection may be closed on a body that is refused unread."""
+        self._flood[status] += 1
+        self._was_read |= status == body.status
+        self._went_wrong |= status not in (body.status, 503, 0)
 
     def _mebibytes(self) -> float:
         total = 0
@@ -148,6 +176,8 @@ class Trial:
         headers["Content-Length"] = str(len(body.data))
         if body.is_gzip:
             headers["Content-Encoding"] = "gzip"
+        if body.is_labelled:
+            headers["x-warmgate-class"] = "secret"
         data = pieces() if len(body.data) > MEBIBYTE else body.data
         return await self._session.post(body.path, data=data, headers=headers)
 
@@ -178,16 +208,22 @@ def _floods(only: str) -> Iterator[tuple[str, Callable[[Trial], Awaitable[None]]
         if only in name:
             yield name, functools.partial(Trial.back_to_back, body=build())
     if only in (name := "30 open streams with bodies of 30 MB"):
-        body = Body(chat(b"x" * 30_000_000, b'"stream":true,', "endless"), CHAT)
-        yield name, functools.partial(Trial.never_read, body=body, count=30)
+        body = Body(chat(b"x" * 30_000_000, b'"stream":true,', "endless"))
+        yield name, functools.partial(Trial.left_open, body=body, count=30)
     if only in (name := "10 unread replies of 100 MB"):
-        yield name, functools.partial(Trial.never_read, body=Body(chat(b"hi", model="long")), count=10)
+        yield name, functools.partial(Trial.left_open, body=Body(chat(b"hi", model="long")), count=10)
+    if only in (name := "20 streams that stop 60 MB into an event"):
+        body = Body(chat(b"hi", b'"stream":true,', "unfinished"))
+        yield name, functools.partial(Trial.left_open, body=body, count=20, is_read=True)
+    if only in (name := "200 unread token counts of 8 MB"):
+        body = Body(chat(b"hi", model="wordy"), "/v1/messages/count_tokens")
+        yield name, functools.partial(Trial.left_open, body=body, count=200)
 
 
-async def _measure(folder: Path, seconds: float, only: str, source: Path | None) -> str:
-    names: dict[str, Callable[[int], tuple[str, str]]] = {
-        "mistyped model": lambda number: (f"typo-{number}", "own-key"),
-        "pass-through key": lambda number: ("m", f"own-key-{number}"),
+async def _measure(folder: Path, seconds: float, only: str, source: Path | None) -> bool:
+    names: dict[str, tuple[Callable[[int], tuple[str, str]], int]] = {
+        "mistyped model": (lambda number: (f"typo-{number}", "own-key"), 404),
+        "pass-through key": (lambda number: ("m", f"own-key-{number}"), 200),
     }
     rows, names_rows, port = [], [], free_port()
     command = [sys.executable, "-m", "bench.memory.stub", port]
@@ -198,11 +234,13 @@ async def _measure(folder: Path, seconds: float, only: str, source: Path | None)
             async with _trial(stub.url, folder, source) as trial:
                 rows.append([name, *await trial.row(flood, seconds)])
             progress(" | ".join(rows[-1]))
-        for name, request in names.items():
+        for name, (request, status) in names.items():
             if only in name:
                 async with _trial(stub.url, folder, source) as trial:
-                    names_rows.append([name, *await trial.names_row(request)])
-    return markdown(_HEADER, rows) + "\n" + markdown(_NAMES_HEADER, names_rows)
+                    names_rows.append([name, *await trial.names_row(request, status)])
+                progress(" | ".join(names_rows[-1]))
+    print(markdown(_HEADER, rows) + "\n" + markdown(_NAMES_HEADER, names_rows))
+    return {row[-1] for row in rows + names_rows} == {verdict(True)}
 
 
 def main(
@@ -210,11 +248,12 @@ def main(
     only: Annotated[str, Option(help="Run the cases whose names hold this text.")] = "",
     source: Annotated[Path | None, Option(exists=True, help="Run the gateway of another checkout.")] = None,
 ) -> None:
-    """Flood a gateway with the worst that its limits allow, and print what that cost, as Markdown."""
+    """Flood a gateway with the worst that its limits allow, and print what that cost. Exits 1 on a miss."""
     allow_many_sockets()
     with tempfile.TemporaryDirectory() as folder:
-        print(uvloop.run(_measure(Path(folder), seconds, only, source)))
+        is_met = uvloop.run(_measure(Path(folder), seconds, only, source))
     print(f"{os.cpu_count()} cores, load average {os.getloadavg()[1]:.1f}; the upstream is a stub.")
+    raise typer.Exit(int(not is_met))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,9 @@ class Body(NamedTuple):
     data: bytes
     path: str = CHAT
     is_gzip: bool = False
+    is_labelled: bool = False
+    status: int = 200
+    """What it gets once it has been read."""
 
 
 def chat(content: bytes, fields: bytes = b"", model: str = "m") -> bytes:
@@ -39,7 +42,8 @@ def _blocks(count: int, size: int) -> Body:
 
 def _keys(count: int) -> Body:
     return Body(
-        chat(b"hi", b'"stream":true,"stream_options":{},' + b"".join(map(b'"%x":0,'.__mod__, range(count))))
+        chat(b"hi", b'"stream":true,"stream_options":{},' + b"".join(map(b'"%x":0,'.__mod__, range(count)))),
+        status=400,
     )
 
 
@@ -47,15 +51,24 @@ def _numbers(size: int) -> Body:
     return Body(b'{"model":"m","prompt":[%b0]}' % (b"0," * (size // 2)), "/v1/completions")
 
 
+def _prompts(count: int, size: int) -> Body:
+    prompts = _listed(b'"%b"' % (b"x" * (size // count - 3)), count)
+    return Body(b'{"model":"m","prompt":%b}' % prompts, "/v1/completions", is_labelled=True)
+
+
 WORST: dict[str, Callable[[], Body]] = {
     "plain text": lambda: Body(chat(b"x" * LARGEST)),
     "a stream, which needs an edit": lambda: Body(
         chat(b"x" * LARGEST, b'"stream":true,"stream_options":{},')
     ),
-    "backslashes, cut short": lambda: Body(chat(b"\\" * LARGEST)[:-4]),
+    "backslashes, cut short": lambda: Body(chat(b"\\" * LARGEST)[:-4], status=400),
     "escapes and a lone surrogate": lambda: Body(chat(rb"\u0436" * (LARGEST // 6) + rb"\ud800")),
-    "990,000 empty messages": lambda: Body(b'{"model":"m","messages":%b}' % _listed(b"{}", 990_000)),
+    "990,000 empty messages": lambda: Body(
+        b'{"model":"m","messages":%b}' % _listed(b"{}", 990_000), status=400
+    ),
     "99,000 messages": lambda: _messages(99_000, LARGEST),
+    "99,000 messages, labelled": lambda: _messages(99_000, LARGEST)._replace(is_labelled=True),
+    "990,000 prompts, labelled": lambda: _prompts(990_000, LARGEST),
     "99,000 marked blocks": lambda: _blocks(99_000, LARGEST),
     "990,000 unknown fields": lambda: _keys(990_000),
     "33 million token ids": lambda: _numbers(LARGEST),

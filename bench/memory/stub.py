@@ -6,6 +6,7 @@ import sys
 from aiohttp import web
 
 LONG_REPLY_BYTES = 100_000_000
+_UNFINISHED_EVENT_BYTES = 60_000_000
 _PIECE = b"x" * 1_000_000
 _USAGE = b'"usage":{"prompt_tokens":10,"completion_tokens":1,"input_tokens":10,"output_tokens":1}}'
 
@@ -16,11 +17,17 @@ async def _answer(request: web.Request) -> web.StreamResponse:
         pass
     if b'"typo' in start:
         return web.json_response({"error": {"message": "No such model."}}, status=404)
-    if b'"endless"' in start:
+    if b'"endless"' in start or b'"unfinished"' in start:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         await response.write(b'data: {"choices":[{"delta":{"content":"hi"}}]}\n\n')
+        if b'"unfinished"' in start:
+            await response.write(b'data: {"choices":[{"delta":{"content":"')
+            for _ in range(_UNFINISHED_EVENT_BYTES // len(_PIECE)):
+                await response.write(_PIECE)
         await asyncio.Event().wait()
+    if b'"wordy"' in start:
+        return web.Response(body=b'{"text":"%b"}' % (8 * _PIECE), content_type="application/json")
     if b'"long"' in start:
         response = web.StreamResponse(headers={"Content-Type": "application/json"})
         await response.prepare(request)

@@ -53,8 +53,10 @@ class Member:
     killed_at: float | None = None
 
     def measure(self) -> None:
+        """Without the pages of libraries, which the kernel drops and reads again as it likes."""
         process = psutil.Process(self.server.pid)
-        memory = sum(each.memory_info().rss for each in process_tree(process.pid))
+        sizes = [each.memory_info() for each in process_tree(process.pid)]
+        memory = sum(each.rss - each.shared for each in sizes)
         self.readings.append(Reading(time.monotonic(), memory, process.num_fds()))
 
     def fill_disk(self) -> None:

@@ -22,7 +22,8 @@ RUSH_DEMAND, LULL_DEMAND = 1.2, 0.4
 OUTPUT_TOKENS = 20
 _SYSTEM = {"role": "system", "content": " sys" * 1100}
 _MOST_MESSAGES = 20
-_LARGE_EVERY_SECONDS = 5
+_LARGE_EVERY_SECONDS, _LARGE_SECONDS = 3, 20
+"""They begin only in a rush, so that each lull has a time when no gateway holds one."""
 _LARGE_OUTPUT_TOKENS = 3000
 _PADDING = "x" * 3_000_000
 """In a field that costs no tokens."""
@@ -64,7 +65,8 @@ class Traffic:
                 await asyncio.sleep(began + at / speed - time.monotonic())
                 if at >= large_due:
                     large_due += _LARGE_EVERY_SECONDS
-                    tasks.create_task(self._send_large(int(large_due)))
+                    if at % CYCLE_SECONDS < RUSH_SECONDS:
+                        tasks.create_task(self._send_large(int(large_due) // _LARGE_EVERY_SECONDS))
                 conversation = self._next_turn(at)
                 tasks.create_task(self._take_turn(conversation, began))
                 tokens = sum(len(message["content"]) for message in conversation.messages) / 4 + OUTPUT_TOKENS
@@ -81,7 +83,12 @@ class Traffic:
     async def _send_large(self, number: int) -> None:
         """A stream with a large body and a long reply."""
         tokens, alive = _LARGE_OUTPUT_TOKENS, self._rig.alive
-        script = {"output_tokens": tokens, "chunks": tokens // 10, "tag": len(self.calls)}
+        script = {
+            "output_tokens": tokens,
+            "seconds": _LARGE_SECONDS,
+            "chunks": tokens // 10,
+            "tag": len(self.calls),
+        }
         body = {"model": "m", "messages": [self._says(100)], "max_tokens": tokens, "stream": True}
         call = Call(alive[number % len(alive)], time.monotonic(), is_large=True)
         await self._post(call, TENANTS[0], body | {"user": _PADDING, "simulate": script}, tokens)
