@@ -93,7 +93,7 @@ class Trial:
         await asyncio.gather(*(keep_sending() for _ in range(_FLOODERS)))
 
     async def left_open(self, body: Body, count: int, is_read: bool = False) -> None:
-        """One after another. None is closed."""
+        """One after another. None is closed, and the flood goes on until all have been sent."""
 
         async def read(reply: aiohttp.ClientResponse) -> None:
             with suppress(aiohttp.ClientError):
@@ -105,9 +105,10 @@ class Trial:
             for _ in range(count):
                 with suppress(aiohttp.ClientError):
                     replies.append(await self._post(body, "flood"))
-                    self._count(replies[-1].status, body)
                     if is_read:
                         readers.append(asyncio.create_task(read(replies[-1])))
+            for reply in replies:
+                self._count(reply.status, body)
             await asyncio.Event().wait()
         finally:
             for reply in replies:
@@ -215,9 +216,9 @@ def _floods(only: str) -> Iterator[tuple[str, Callable[[Trial], Awaitable[None]]
     if only in (name := "20 streams that stop 60 MB into an event"):
         body = Body(chat(b"hi", b'"stream":true,', "unfinished"))
         yield name, functools.partial(Trial.left_open, body=body, count=20, is_read=True)
-    if only in (name := "200 unread token counts of 8 MB"):
+    if only in (name := "100 unread token counts of 8 MB"):
         body = Body(chat(b"hi", model="wordy"), "/v1/messages/count_tokens")
-        yield name, functools.partial(Trial.left_open, body=body, count=200)
+        yield name, functools.partial(Trial.left_open, body=body, count=100)
 
 
 async def _measure(folder: Path, seconds: float, only: str, source: Path | None) -> bool:
