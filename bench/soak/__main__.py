@@ -15,10 +15,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bench.soak.claims import LEASE_SLACK_SECONDS, Claim, Outcome
+from bench.soak.claims import LEASE_SLACK_SECONDS, REST_SECONDS, Claim, Outcome
 from bench.soak.faults import Faults
 from bench.soak.rig import STRANDED, Rig
-from bench.soak.traffic import Traffic
+from bench.soak.traffic import CYCLE_SECONDS, CYCLES, Traffic
 from tests.gateway.redis_server import find_redis
 
 _LONGEST_REQUEST_SECONDS = 300
@@ -38,8 +38,13 @@ async def _soak(folder: Path, speed: float, seed: int, shared: bool) -> list[Cla
             faults = Faults(rig, traffic)
             for member in rig.alive:  # A gateway shows a tenant's budget once it has served that tenant.
                 await traffic.send(member, STRANDED, [{"role": "user", "content": "hello"}], seconds=0)
-            began = time.monotonic()
-            await asyncio.gather(traffic.run(began), faults.run(began))
+            starts, rests = [], []
+            for cycle in range(CYCLES):
+                starts.append(time.monotonic())
+                began = starts[-1] - cycle * CYCLE_SECONDS / speed
+                await asyncio.gather(traffic.run(began, cycle), faults.run(began, cycle))
+                rests.append(time.monotonic())
+                await asyncio.sleep(REST_SECONDS)
         for member in rig.alive:
             await member.stop_warming()
         # A warm may still be in flight, and its reply is the last one.
@@ -50,7 +55,7 @@ async def _soak(folder: Path, speed: float, seed: int, shared: bool) -> list[Cla
         await asyncio.sleep(max(rig.window + LEASE_SLACK_SECONDS, _IDLE_CONNECTION_SECONDS))
         at_rest = [await member.status() for member in rig.alive]
         (folder / "provider.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(rig.provider.log))
-        return list(Outcome(rig, faults, traffic.calls, began, at_rest).claims())
+        return list(Outcome(rig, faults, traffic.calls, starts, rests, at_rest).claims())
 
 
 def main(

@@ -1,6 +1,7 @@
 """What must be true after the soak. Some claims only show that the run was hard enough to mean something."""
 
 import time
+from bisect import bisect
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ import numpy as np
 
 from bench.soak.faults import Faults
 from bench.soak.rig import GATEWAYS, REDIS_TIMEOUT_SECONDS, Member, Rig
-from bench.soak.traffic import CYCLE_SECONDS, CYCLES, OUTPUT_TOKENS, RUSH_SECONDS, Call
+from bench.soak.traffic import CYCLE_SECONDS, CYCLES, OUTPUT_TOKENS, Call
 from gateway.config import MEBIBYTE
 from gateway.process.status import Status
 
 LEASE_SLACK_SECONDS = 5.0
 """A window's two seconds for transit, a slot's width, and the age of a level that a gateway shows."""
+REST_SECONDS = 12
+"""A gateway gives its free memory back every 10 s."""
 _BUSY_ENOUGH = 0.95
 _MOST_GROWTH_MEBIBYTES = 3
 _MORE_LINES_THAN_A_PIPE_HOLDS = 50
@@ -34,7 +37,9 @@ class Outcome:
     rig: Rig
     faults: Faults
     calls: list[Call]
-    began: float
+    starts: list[float]
+    rests: list[float]
+    """When each cycle began, and when its last reply came."""
     at_rest: list[Status]
     """Of each live gateway, one lease after the last reply."""
 
@@ -56,7 +61,8 @@ class Outcome:
         return bool(line["event"] == "recording_stopped")
 
     def _clock(self, moment: float) -> str:
-        return f"{(moment - self.began) * self.rig.speed:.0f} s"
+        cycle = max(0, bisect(self.starts, moment) - 1)
+        return f"{cycle * CYCLE_SECONDS + (moment - self.starts[cycle]) * self.rig.speed:.0f} s"
 
     def _limits(self) -> Iterator[Claim]:
         log, limit = self.rig.provider.log, self.rig.token_limit
@@ -71,7 +77,7 @@ class Outcome:
         at, tokens = np.array(served).T
         totals = np.concatenate(([0], np.cumsum(tokens)))
         use = (totals[1:] - totals[np.searchsorted(at, at - self.rig.window)]) / limit
-        cycle = (at - self.began) * self.rig.speed // CYCLE_SECONDS
+        cycle = np.searchsorted(self.starts, at) - 1
         peaks = [use[cycle == number].max() for number in range(CYCLES)]
         shown = ", ".join(f"{peak:.1%}" for peak in peaks)
         yield Claim(
@@ -169,12 +175,11 @@ class Outcome:
         return [member for member in self.rig.members[:GATEWAYS] if member.killed_at is None]
 
     def _mebibytes(self, member: Member, cycle: int) -> float:
-        """The least in its lull. The rest of the time it also holds a backlog, which is no leak."""
-        lull = cycle * CYCLE_SECONDS + RUSH_SECONDS, (cycle + 1) * CYCLE_SECONDS
+        """The least in the rest after it. At other times it also holds a backlog, which is no leak."""
         return min(
             reading.memory_bytes / MEBIBYTE
             for reading in member.readings
-            if lull[0] <= (reading.at - self.began) * self.rig.speed < lull[1]
+            if 0 <= reading.at - self.rests[cycle] < REST_SECONDS
         )
 
     def _resources(self) -> Iterator[Claim]:
@@ -182,7 +187,7 @@ class Outcome:
         yield Claim(
             "Memory stays flat",
             all(last - middle <= _MOST_GROWTH_MEBIBYTES for _, middle, last in memory),
-            "least MiB in each lull: "
+            "least MiB in each rest: "
             + "; ".join(", ".join(f"{each:.1f}" for each in row) for row in memory),
         )
         files = [[reading.open_files for reading in member.readings] for member in self.rig.alive]

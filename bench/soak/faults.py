@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Coroutine
 
 from bench.soak.rig import STRANDED, Member, Rig
-from bench.soak.traffic import Traffic
+from bench.soak.traffic import CYCLE_SECONDS, Traffic
 
 _STRANDED_PROMPT = [{"role": "user", "content": " far" * 5000}]
 _STRANDED_REQUESTS = 3
@@ -26,7 +26,7 @@ class Faults:
         self.stranded_seconds = math.inf
         """From the kill until another gateway saw all of those tokens free again."""
 
-    async def run(self, began: float) -> None:
+    async def run(self, began: float, cycle: int) -> None:
         """All but the outages at 180, 345 and 540 s begin while the token limit is used up."""
         schedule: list[tuple[float, str, Callable[[], Coroutine[None, None, None]]]] = [
             (30, "a gateway's log is not read for 100 s", lambda: self._block_log(100)),
@@ -44,7 +44,7 @@ class Faults:
             (540, "Redis frozen for 10 s", lambda: self._freeze_redis(10)),
         ]
         async with asyncio.TaskGroup() as tasks:
-            for at, name, fault in schedule:
+            for at, name, fault in (each for each in schedule if each[0] // CYCLE_SECONDS == cycle):
                 await asyncio.sleep(began + at / self._rig.speed - time.monotonic())
                 print(f"{at:4.0f} s  {name}", file=sys.stderr)
                 tasks.create_task(fault())

@@ -23,7 +23,6 @@ OUTPUT_TOKENS = 20
 _SYSTEM = {"role": "system", "content": " sys" * 1100}
 _MOST_MESSAGES = 20
 _LARGE_EVERY_SECONDS, _LARGE_SECONDS = 3, 20
-"""They begin only in a rush, so that each lull has a time when no gateway holds one."""
 _LARGE_OUTPUT_TOKENS = 3000
 _PADDING = "x" * 3_000_000
 """In a field that costs no tokens."""
@@ -58,15 +57,16 @@ class Traffic:
         self._waiting: list[_Conversation] = []
         self._turns = itertools.count()
 
-    async def run(self, began: float) -> None:
-        speed, at, large_due = self._rig.speed, 0.0, 0.0
+    async def run(self, began: float, cycle: int) -> None:
+        """Until the cycle's last reply. `began` is the moment that stands for second 0."""
+        speed, at, large_due = self._rig.speed, float(cycle * CYCLE_SECONDS), cycle * CYCLE_SECONDS
         async with asyncio.TaskGroup() as tasks:
-            while at < CYCLES * CYCLE_SECONDS:
+            while at < (cycle + 1) * CYCLE_SECONDS:
                 await asyncio.sleep(began + at / speed - time.monotonic())
                 if at >= large_due:
                     large_due += _LARGE_EVERY_SECONDS
                     if at % CYCLE_SECONDS < RUSH_SECONDS:
-                        tasks.create_task(self._send_large(int(large_due) // _LARGE_EVERY_SECONDS))
+                        tasks.create_task(self._send_large(large_due // _LARGE_EVERY_SECONDS))
                 conversation = self._next_turn(at)
                 tasks.create_task(self._take_turn(conversation, began))
                 tokens = sum(len(message["content"]) for message in conversation.messages) / 4 + OUTPUT_TOKENS
@@ -119,8 +119,9 @@ class Traffic:
 
     async def _take_turn(self, conversation: _Conversation, began: float) -> None:
         dice, alive = self._random, self._rig.alive
-        # One reply in two hundred outlasts its lease.
-        seconds = 75 if dice.random() < 0.005 else dice.uniform(0.2, 2)
+        # In a rush, one reply in 150 outlasts its lease.
+        is_rush = (time.monotonic() - began) * self._rig.speed % CYCLE_SECONDS < RUSH_SECONDS
+        seconds = 75 if is_rush and dice.random() < 1 / 150 else dice.uniform(0.2, 2)
         member = alive[next(self._turns) % len(alive)]
         await self.send(member, conversation.tenant, conversation.messages, seconds, dice.random() < 0.8)
         if dice.random() < 0.85 and len(conversation.messages) < _MOST_MESSAGES:
