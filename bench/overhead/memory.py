@@ -51,7 +51,7 @@ async def _slow_readers(gateway: Server) -> Target:
 
 
 async def _endless_prefixes(gateway: Server) -> Target:
-    case, first = Case("20 KB", 20_000, 10), 3 * TRACKED_PREFIXES
+    case, first = Case("20 KB", 20_000, 10), NEW_PREFIXES  # Enough to fill the cap on causes too.
     await load.closed_loop(gateway, case, iter(range(first)))
     await asyncio.sleep(_GAUGE_SECONDS)
     held = (await scrape(f"{gateway.url}/metrics"))["warmgate_prompt_bytes"]

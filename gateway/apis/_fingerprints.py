@@ -6,6 +6,7 @@ system prompt or set of tools, and after older turns were dropped.
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 import msgspec
 from msgspec import Raw, Struct
@@ -45,8 +46,9 @@ class _Body(Struct):
     prompt: Raw = Raw()
 
 
-_BODY, _LIST = Decoder(_Body), Decoder(list[Raw])
-_TEXTS = re.compile(rb'(\[\s*)?"')
+_BODY = Decoder(_Body)
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
+_TEXTS = re.compile(rb'(?:\[\s*)?"')
 """A Completions prompt that is a string or a list of them, and not token ids."""
 
 
@@ -60,11 +62,14 @@ def fingerprints(body: bytes, scope: str) -> Fingerprints:
     except Refusal:
         return Fingerprints()
     seed = scope.encode() + b"\0"
-    if texts := _TEXTS.match(memoryview(fields.prompt)):
-        return _of_plain_prompts(
-            seed, splice.parse(_LIST, bytes(fields.prompt)) if texts[1] else [fields.prompt]
-        )
-    said = fields.messages or fields.input
+    found = _of_turns(seed, fields.messages or fields.input)
+    if _TEXTS.match(prompts := memoryview(fields.prompt)):
+        for string in islice(_STRING.finditer(prompts), MOST_KEPT):
+            _add_plain_prompt(found, seed, _text(Raw(string[0])))
+    return found
+
+
+def _of_turns(seed: bytes, said: Raw) -> Fingerprints:
     items = blocks_of(said) or ([{"content": said}] if said else [])
     turns = [parts for item in items if (parts := list(_said_in(item)))]
     own_words = [[part for part in parts if not _AGENTS_OWN.match(part)] for parts in turns]
@@ -79,15 +84,12 @@ def fingerprints(body: bytes, scope: str) -> Fingerprints:
     return Fingerprints(opening + long, opening[:MOST_KEPT], recent, bool(later))
 
 
-def _of_plain_prompts(seed: bytes, prompts: list[Raw]) -> Fingerprints:
-    """Each is one block, and its next turn is the same text with more after it."""
-    found = Fingerprints()
-    for text in map(_text, prompts):
-        ends = range(_STEP_BYTES, min(len(text) - 1, _OPENING_BYTES) + 1, _STEP_BYTES)
-        hashes = [xxh3_128_intdigest(seed + text[:end]) for end in (*ends, len(text))]
-        found.present += hashes
-        found.opening += hashes[-2:] if len(found.opening) < 2 * MOST_KEPT else ()
-    return found
+def _add_plain_prompt(found: Fingerprints, seed: bytes, text: bytes) -> None:
+    """It is one block, and its next turn is the same text with more after it."""
+    ends = range(_STEP_BYTES, min(len(text) - 1, _OPENING_BYTES) + 1, _STEP_BYTES)
+    hashes = [xxh3_128_intdigest(seed + text[:end]) for end in (*ends, len(text))]
+    found.present += hashes
+    found.opening += hashes[-2:]
 
 
 def _said_in(item: Fields) -> Iterator[bytes]:

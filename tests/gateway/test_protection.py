@@ -132,6 +132,20 @@ def test_a_label_passes_between_a_plain_prompt_a_list_of_them_and_a_message():
         assert is_covered(labelled, other) and not is_covered(labelled, unrelated)
 
 
+@pytest.mark.parametrize("stray", ["x", ["x"]])
+def test_a_stray_prompt_does_not_hide_the_messages(stray):
+    plain, with_stray = talk(text(900)), talk(text(900)) | {"prompt": stray}
+    assert is_covered(plain, with_stray) and is_covered(with_stray, plain)
+
+
+def test_a_long_list_of_prompts_gives_no_more_hashes_than_its_first_64():
+    def hashes(count):
+        body = json.dumps({"prompt": [f'prompt "{number}"' for number in range(count)]}).encode()
+        return fingerprints(body, "scope").present
+
+    assert len(hashes(63)) < len(hashes(64)) and hashes(64) == hashes(10_000)
+
+
 KEYS = st.sampled_from(["role", "content", "text", "output", "call_id", "tool_call_id", "type"])
 VALUES = st.recursive(
     st.none() | st.integers() | st.text(st.characters(), max_size=30) | st.just("\ud800"),

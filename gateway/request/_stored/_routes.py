@@ -1,6 +1,7 @@
 """Serves the routes of `_table`: chooses the upstream, checks whose the ids are, and records new ones."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -166,6 +167,7 @@ class _Visit:
         passage, reply = self.passage, ReplyReading()
         if self._home.backend.profile.is_event_stream(upstream.headers):
             events = EventStream(RESPONSES, reply, hide_usage=False)
+            events.count_held = functools.partial(passage.bodies.add, passage.outcome)
             try:
                 await passage.pass_on(upstream, await upstream.content.readany(), events.feed)
             except EventTooLong:
