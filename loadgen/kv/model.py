@@ -1,5 +1,6 @@
 """A Llama-style forward pass over a flat batch of tokens, with attention left to the caller."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from gateway.errors import BadInput
 from loadgen.kv.manifest import TINY_MODEL
 
 LLAMA_STYLE = ("llama", "mistral", "qwen2", "qwen3")
+SMALL_BATCH = 32  # Up to so many rows, a product on a CPU is bound by reading its weights.
 
 # Called with the layer and its queries, keys and values before RoPE, each [tokens, heads, width].
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -36,6 +38,26 @@ class Rotation:
         return Rotation(self.cos / gain, -self.signed_sin / gain)
 
 
+def _from_half_weights(weight: Tensor, bias: Tensor | None) -> Transform | None:
+    """The same float32 product from weights held in 16 bits, or None if they need more.
+
+    Most checkpoints have only 16 bits to begin with, and a small batch spends its time reading weights.
+    """
+    if torch.backends.quantized.engine not in ("x86", "fbgemm"):
+        return None
+    # A power of two moves the weights to the top of float16's range, where the small ones keep their bits.
+    scale = 2.0 ** (15 - math.frexp(float(weight.abs().max()))[1])
+    scaled = weight * scale
+    # Only a weight under 2**-28 of the largest may be rounded, which no float32 sum would notice.
+    if not (scaled.half() - scaled).abs().max() <= 2**-25:
+        return None
+    try:
+        packed = torch.ops.quantized.linear_prepack_fp16(scaled, None if bias is None else bias * scale)
+    except (AttributeError, RuntimeError):  # Not every build of PyTorch has it.
+        return None
+    return lambda rows: torch.ops.quantized.linear_dynamic_fp16(rows, packed).mul_(1 / scale)
+
+
 def _fuse(*parts: Any) -> Transform:
     """Several linear layers over one input, as one product."""
     weight = torch.cat([part.weight.detach() for part in parts])
@@ -43,7 +65,15 @@ def _fuse(*parts: Any) -> Transform:
     if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call, unused-ignore]
         # Packing once, not in every call, halves the time of a small batch.
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-        return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, packed, bias, "none", [], "")
+        from_half = _from_half_weights(weight, bias)
+
+        def product(rows: Tensor) -> Tensor:
+            if from_half and len(rows) <= SMALL_BATCH:
+                return from_half(rows)
+            output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, packed, bias, "none", [], "")
+            return output
+
+        return product
     return lambda rows: functional.linear(rows, weight, bias)
 
 

@@ -1,17 +1,20 @@
 """One batched step: matrix products over all tokens, and attention over all spans of one length."""
 
+import warnings
 from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
 from loadgen.kv.cache import EMPTY, Cache
 from loadgen.kv.pages import Ints, Mask
 
 OBSERVED_QUERIES = 32
+
+warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module=__name__)
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,11 @@ class _Reader:
         tables = _stacked([cache.table for cache in caches], blocks, 0)
         self._pages = self.store.index(tables).flatten(1).unbind()
         self._lanes = lengths.shape[1]
-        # The heads of a group stand in for more query positions, so that no key is repeated.
         model = self.store.model
-        self._query_places = np.tile(np.arange(self.count), model.query_heads // model.kv_heads)
+        # For one token, a group's heads stand in for query positions, so that its keys are read once.
+        # In a chunk they stay heads, and share a mask.
+        self._heads = 1 if self.count == 1 else model.query_heads // model.kv_heads
+        self._query_places = np.arange(self.count)
         # A cache slides after every step, so windows hide something only within a chunk.
         self._windowed = self.count > 1 and any(span.windows for span in spans)
         if self._windowed:
@@ -69,14 +74,19 @@ class _Reader:
         self._own_columns = self.store.index(lengths[..., None] - self.count + self._query_places)[..., None]
         self._columns = torch.arange(columns, device=model.device)
         self._shared_mask = self._mask(0) if alike and not self._windowed else None
+        if self._shared_mask is not None and lengths.min() == lengths.max():
+            self._shared_mask = self._shared_mask[:1]
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
         _, heads, width = queries.shape
-        keys = self.store.keys.index_select(0, self._pages[layer]).view(self._lanes, 1, -1, width)
-        values = self.store.values.index_select(0, self._pages[layer]).view(self._lanes, 1, -1, width)
+        shape = self._lanes, self._heads, -1, width
+        keys, values = (
+            pages.index_select(0, self._pages[layer]).view(self._lanes, 1, -1, width).expand(shape)
+            for pages in (self.store.keys, self.store.values)
+        )
         mask = self._mask(layer) if self._shared_mask is None else self._shared_mask
         by_span = queries.view(-1, self.count, heads, width).transpose(1, 2)
-        output = scaled_dot_product_attention(by_span.reshape(self._lanes, 1, -1, width), keys, values, mask)
+        output = scaled_dot_product_attention(by_span.reshape(shape), keys, values, mask)
         return output.reshape(by_span.shape).transpose(1, 2).reshape(queries.shape)
 
     def _place_windows(self, spans: list[Span], columns: int) -> None:
@@ -100,6 +110,53 @@ class _Reader:
         ]
 
 
+class _InPlaceReader:
+    """Attention for one token a span, read from the pages where they lie.
+
+    Nothing is copied, and a lane costs its own length. `_Reader` pads each to the longest of the batch,
+    which would hide what an arm saves by keeping some heads or requests short.
+    """
+
+    def __init__(self, spans: list[Span]) -> None:
+        caches = [span.cache for span in spans]
+        self.store, self.tokens = caches[0].store, len(spans)
+        model, size, index = self.store.model, self.store.block_size, self.store.index
+        group = model.query_heads // model.kv_heads
+        # A row is one query head of one span.
+        lengths = np.concatenate([cache.lengths for cache in caches], 1).repeat(group, 1)
+        self._blocks = -(-int(lengths.max()) // size)
+        tables = _stacked([cache.table for cache in caches], self._blocks, 0).repeat(group, 1)
+        filled = np.minimum(lengths[..., None] - size * np.arange(self._blocks), size)
+        held = filled > 0
+        by_layer = held.sum((1, 2)).tolist()
+        self._first_slots = index(size * tables[held])[:, None].split_with_sizes(by_layer)
+        self._filled = index(filled[held]).split_with_sizes(by_layer)
+        self._places = index(np.flatnonzero(held) % held[0].size).split_with_sizes(by_layer)
+        self._row_starts = index(np.pad(size * held.sum(-1).cumsum(-1), ((0, 0), (1, 0)))).unbind()
+        self._columns = torch.arange(size)
+        self._mask_by_fill = torch.full((size + 1, size), -torch.inf).triu()
+
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        store, starts, places = self.store, self._row_starts[layer], self._places[layer]
+        rows, size = queries.flatten(0, 1), store.block_size
+        slots = (self._first_slots[layer] + self._columns).flatten()
+        mask = self._mask_by_fill.index_select(0, self._filled[layer]).flatten()
+        shape = len(rows), len(store.key_slots)
+        wanted = torch.sparse_csr_tensor(starts, slots, mask, shape, check_invariants=False)
+        scores = torch.sparse.sampled_addmm(wanted, rows, store.key_slots.T, alpha=rows.shape[1] ** -0.5)
+        padded = torch.full((len(rows) * self._blocks, size), -torch.inf)
+        padded.index_copy_(0, places, scores.values().view(-1, size))
+        weights = padded.view(len(rows), -1).softmax(-1).view(-1, size).index_select(0, places).flatten()
+        output = embedding_bag(slots, store.value_slots, starts[:-1], mode="sum", per_sample_weights=weights)
+        return output.view(queries.shape)
+
+
+def _reader(spans: list[Span]) -> _Reader | _InPlaceReader:
+    keys = spans[0].cache.store.keys
+    in_place = len(spans[0].tokens) == 1 and keys.is_cpu and keys.dtype == torch.float32
+    return _InPlaceReader(spans) if in_place else _Reader(spans)
+
+
 def run_step(spans: list[Span], *, every_token: bool = False) -> tuple[Tensor, list[Tensor]]:
     """Each span's next-token logits, and its last queries before RoPE as [layers, tokens, heads, width].
 
@@ -112,7 +169,7 @@ def run_step(spans: list[Span], *, every_token: bool = False) -> tuple[Tensor, l
     )
     slots = np.concatenate([span.cache.append(len(span.tokens)) for span in spans], -1)
     layer_slots = store.index(slots).transpose(1, 2).flatten(1).unbind()
-    readers = [_Reader(list(alike)) for _, alike in groupby(spans, lambda span: len(span.tokens))]
+    readers = [_reader(list(alike)) for _, alike in groupby(spans, lambda span: len(span.tokens))]
     ends = np.cumsum(counts)
     watched = [min(count, OBSERVED_QUERIES) for count in counts]
     rows = store.index(
