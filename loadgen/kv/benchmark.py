@@ -4,7 +4,7 @@ import math
 import multiprocessing
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import chain, count
@@ -20,7 +20,7 @@ from loadgen.kv.cache import Store
 from loadgen.kv.corpus import Corpus
 from loadgen.kv.engine import Engine, Request
 from loadgen.kv.journal import Journal, write_json
-from loadgen.kv.machine import describe, make_clock
+from loadgen.kv.machine import describe, load_average, make_clock
 from loadgen.kv.manifest import Arm, Manifest, Setup
 from loadgen.kv.model import Model, load_model
 from loadgen.kv.quality import Calibration, score_cases
@@ -30,6 +30,7 @@ from loadgen.kv.stress import scenarios
 
 Work = tuple[str, Callable[[], object]]
 CASES_PER_ROUND = 8
+PARTS = ("cases", "stress", "rounds")
 # Cases are scored together while their caches fit in this much memory.
 BATCH_BYTES = {"cpu": 2 * 2**30, "cuda": 8 * 2**30}
 
@@ -59,9 +60,9 @@ def work_through(journal: Journal, pieces: Iterator[Work], minutes: float | None
         print(f"{name}: {time.process_time() - started:.1f} s of CPU", file=sys.stderr)
 
 
-def _work_share(run: tuple[Setup, list[str], Path], stress: bool, deadline: float, share: slice) -> None:
+def _work_share(run: tuple[Setup, list[str], Path], parts: set[str], deadline: float, share: slice) -> None:
     benchmark = Benchmark(*run)
-    pieces = chain.from_iterable(benchmark._untimed(stress)[share])
+    pieces = chain.from_iterable(benchmark._untimed(parts)[share])
     with torch.inference_mode():
         work_through(benchmark.journal, pieces, _minutes_until(deadline))
 
@@ -87,42 +88,60 @@ class Benchmark:
         self._warmed_up = False
         self._scored: dict[int, dict[str, Figures]] = {}
 
-    def run(self, *, stress: bool = True, minutes: float | None = None, workers: int = 1) -> None:
+    def run(
+        self,
+        *,
+        stress: bool = True,
+        minutes: float | None = None,
+        workers: int = 1,
+        only: Collection[str] = PARTS,
+    ) -> None:
+        """Does only the parts named. The results hold every part that the folder has."""
+        parts = {part for part in only if stress or part != "stress"}
         deadline = time.monotonic() + 60 * (math.inf if minutes is None else minutes)
         try:
             with torch.inference_mode():
                 if workers > 1:
                     work_through(self.journal, self._calibrations(), minutes)
-                    self._share_out(stress, deadline, workers)
-                work_through(self.journal, self._pieces(stress), _minutes_until(deadline))
+                    self._share_out(parts, deadline, workers)
+                work_through(self.journal, self._saving(self._pieces(parts)), _minutes_until(deadline))
         finally:
             self._write_results()
 
-    def _share_out(self, stress: bool, deadline: float, workers: int) -> None:
+    def _saving(self, pieces: Iterator[Work]) -> Iterator[Work]:
+        """Keeps the results up to date, so that a run may be read while it goes on or after it is killed."""
+        for name, work in pieces:
+            new = not self.journal.has(name)
+            yield name, work
+            if new and not self._scored:
+                self._write_results()
+
+    def _share_out(self, parts: set[str], deadline: float, workers: int) -> None:
         """Cases and stress go to other processes, which have ended before anything is timed."""
-        done = all(self.journal.has(name) for group in self._untimed(stress) for name, _ in group)
+        done = all(self.journal.has(name) for group in self._untimed(parts) for name, _ in group)
         if done or time.monotonic() >= deadline:
             return
-        work = partial(_work_share, (self.setup, self.names, self.folder), stress, deadline)
+        work = partial(_work_share, (self.setup, self.names, self.folder), parts, deadline)
         with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
             list(pool.map(work, [slice(first, None, workers) for first in range(workers)]))
 
-    def _pieces(self, stress: bool) -> Iterator[Work]:
+    def _pieces(self, parts: set[str]) -> Iterator[Work]:
         """Every kind of result comes early. What follows only narrows the intervals."""
         yield from self._calibrations()
         for lap in range(max(1, self.setup.rounds, math.ceil(self.setup.cases / CASES_PER_ROUND))):
-            yield from self._cases(lap)
-            if lap < self.setup.rounds:
+            if "cases" in parts:
+                yield from self._cases(lap)
+            if lap < self.setup.rounds and "rounds" in parts:
                 # The order alternates, so that a drift in the machine's speed favours no arm.
                 for name in self.names[:: -1 if lap % 2 else 1]:
                     yield f"round-{lap}-{name}", partial(self._time, lap, name)
-            if lap == 0 and stress:
+            if lap == 0 and "stress" in parts:
                 yield from self._stresses()
 
-    def _untimed(self, stress: bool) -> list[list[Work]]:
+    def _untimed(self, parts: set[str]) -> list[list[Work]]:
         """In groups that one process should do together."""
-        cases = [self._cases(lap) for lap in range(math.ceil(self.setup.cases / CASES_PER_ROUND))]
-        return [[work] for work in self._stresses() if stress] + cases
+        laps = range(math.ceil(self.setup.cases / CASES_PER_ROUND) if "cases" in parts else 0)
+        return [[work] for work in self._stresses() if "stress" in parts] + list(map(self._cases, laps))
 
     def _calibrations(self) -> Iterator[Work]:
         held_out = Calibration(self.model, self.setup, self.corpus)
@@ -162,7 +181,7 @@ class Benchmark:
         if not self._warmed_up:
             serve(kind, settings, [Request(request.prompt, 4, 4) for request in requests[:2]])
             self._warmed_up = True
-        return serve(kind, kind.match(settings, serve))
+        return {**serve(kind, kind.match(settings, serve)), "peak_load_average": load_average()}
 
     def _stress(self, name: str) -> dict[str, Figures]:
         figures = {}
@@ -170,7 +189,7 @@ class Benchmark:
             store = Store(self.model, scenario.pool_tokens * self.model.token_bytes, self.setup.block_size)
             setup = replace(self.setup, max_queue=scenario.max_queue)
             engine = Engine(store, setup, self._arm(name), make_clock(setup), scenario.telemetry)
-            figures[title] = measure(engine, scenario.requests)
+            figures[title] = measure(engine, scenario.requests, scenario.patience_steps)
         return figures
 
     def _write_results(self) -> None:
@@ -187,4 +206,5 @@ class Benchmark:
                 [case[name] for case in scored],
                 read(f"stress-{name}") if has(f"stress-{name}") else {},
             )
+            result["distinct_cases"] = min(setup.cases, self.corpus.distinct_cases)
             write_json(self.folder / f"{name}.json", result)

@@ -65,6 +65,10 @@ def _setup(options: dict[str, Any]) -> Setup:
         raise BadInput(f"--{key.rstrip('`').replace('_', '-')}: {cause}") from error
 
 
+def _listed(values: list[str] | None) -> list[str]:
+    return [name.strip() for listed in values or [] for name in listed.split(",")]
+
+
 @app.command()
 def run(
     context: typer.Context,
@@ -99,14 +103,19 @@ def run(
     minutes: Minutes = None,
     arrival_gap: Annotated[float, typer.Option(help="The mean number of steps between arrivals.")] = 8,
     workers: Workers = 1,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(help="Do only these parts now: cases, stress or rounds, repeated or with commas."),
+    ] = None,
 ) -> None:
     """Score, time and stress the arms, and write one result for each."""
     setup = _setup(context.params)
-    from loadgen.kv.benchmark import Benchmark
+    from loadgen.kv.benchmark import PARTS, Benchmark
 
-    names = [name.strip() for listed in arm or [] for name in listed.split(",")]
-    benchmark = Benchmark(setup, names, folder, size_pool=memory_cap_mib is None)
-    benchmark.run(stress=stress, minutes=minutes, workers=workers)
+    if unknown := [part for part in _listed(only) if part not in PARTS]:
+        raise BadInput(f"--only {unknown[0]}: not one of {', '.join(PARTS)}")
+    benchmark = Benchmark(setup, _listed(arm), folder, size_pool=memory_cap_mib is None)
+    benchmark.run(stress=stress, minutes=minutes, workers=workers, only=_listed(only) or PARTS)
     report(folder)
 
 

@@ -59,6 +59,7 @@ class Corpus:
         self.sha256 = hashlib.sha256(text.encode()).hexdigest()
         self.sample = text[:10_000]
         self._setup, self._encode = setup, encode
+        self._scored = setup.output_tokens * 3 // 4
         tokens = encode(text)
         split = int(len(tokens) * (1 - HELD_OUT_SHARE))
         self._tokens = {False: tokens[:split], True: tokens[split:]}
@@ -66,6 +67,11 @@ class Corpus:
         if len(tokens) < needed:
             name = setup.text or "the built-in text"
             raise BadInput(f"{name}: {len(tokens):,} tokens, but these lengths need {needed:,}; see --text")
+
+    @property
+    def distinct_cases(self) -> int:
+        """How many cases can be cut before their passages overlap."""
+        return len(self._tokens[False]) // (self._setup.prompt_tokens + self._scored)
 
     def passage(self, index: int, length: int, *, held_out: bool = False) -> list[int]:
         """Passages of one length do not overlap until the text is used up."""
@@ -80,7 +86,7 @@ class Corpus:
         random = np.random.default_rng([self._setup.seed, index, held_out])
         key = str(random.integers(10_000, 100_000))
         needle = self._encode(f"\nThe pass key is {key}. Remember it. {key} is the pass key.\n")
-        filler, scored = self._setup.prompt_tokens - len(needle), self._setup.output_tokens * 3 // 4
+        filler, scored = self._setup.prompt_tokens - len(needle), self._scored
         passage = self.passage(index, self._setup.prompt_tokens + scored, held_out=held_out)
         # Multiples of the golden ratio spread evenly, however early the run stops.
         depth = int((index + 1) * GOLDEN_RATIO % 1 * filler)

@@ -1,6 +1,7 @@
 """A run's folder: what it was started with, and one file for each finished piece of work."""
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ from loadgen.kv.manifest import VERSION
 
 
 def write_json(path: Path, content: object) -> None:
-    """Whole or not at all, so that a run may be killed at any moment."""
-    unfinished = path.with_suffix(".partial")
+    """Whole or not at all, so that a run may be killed at any moment, or share its folder with another."""
+    unfinished = path.with_suffix(f".{os.getpid()}.partial")
     unfinished.write_text(json.dumps(msgspec.to_builtins(content), indent=1, allow_nan=False) + "\n")
     unfinished.replace(path)
 

@@ -1,5 +1,6 @@
 """What the benchmark runs on: its identity, its clock and its energy counter."""
 
+import os
 import platform
 import re
 import shutil
@@ -28,6 +29,11 @@ def make_clock(setup: Setup) -> Callable[[], float]:
         return read()
 
     return after_kernels
+
+
+def load_average() -> float | None:
+    """Over the last minute. Other work slows even a process's CPU clock, through shared cores and caches."""
+    return os.getloadavg()[0] if hasattr(os, "getloadavg") else None
 
 
 def read_joules(setup: Setup) -> float | None:

@@ -36,6 +36,8 @@ def _verdict(baseline: Result, candidate: Result, question: Question) -> str:
     gains = [check.status for check in decision.checks[: len(GAINS)]]
     causes = ["gain"] if status in gains and set(gains) <= {"fail", status} else []
     causes += [SHORT_NAMES[key] for key in keys if key in SHORT_NAMES]
+    if decision.verdict == "promote" and not candidate.stress:
+        causes.append("not stressed")
     return f"{decision.verdict}: {', '.join(causes)}" if causes else decision.verdict
 
 
@@ -58,13 +60,10 @@ def _verdicts_table(baseline: str, gated: dict[str, Result]) -> str:
     rows = []
     for name in (name for name in gated if name != baseline):
         checks = {check.key: check for check in decide(gated[baseline], gated[name]).checks}
-        verdicts = [
-            _verdict(gated[baseline], gated[name], asked) for asked in (Question.AFTER, Question.IN_PROMPT)
-        ]
+        verdicts = [_verdict(gated[baseline], gated[name], asked) for asked in Question]
         rows.append([name, *(_change(checks.get(key)) for key in columns), *verdicts])
-    return _table(
-        [f"against {baseline}", *columns.values(), "verdict, asked after", "verdict, in prompt"], rows
-    )
+    verdict_titles = "verdict, asked after", "verdict, in prompt", "verdict, both"
+    return _table([f"against {baseline}", *columns.values(), *verdict_titles], rows)
 
 
 def _serving_table(results: dict[str, Figures]) -> str:
@@ -79,6 +78,7 @@ def _serving_table(results: dict[str, Figures]) -> str:
         "preemptions": ("preempted", ".1f", 1),
         "peak_kv_bytes": ("peak KV MiB", ".1f", 2**20),
         "mean_request_bytes": ("MiB a request", ".1f", 2**20),
+        "peak_load_average": ("machine's load", ".1f", 1),
     }
     return _figures_table(columns, {name: result | result["serving"] for name, result in results.items()})
 
@@ -166,6 +166,11 @@ def _render(folder: Path) -> tuple[str, dict[str, Figures]]:
         f"Evidence: {first['evidence']}. Cases: {setup['cases']}. "
         f"Timed rounds: {setup['rounds']}, of {setup['requests']} requests.",
     ]
+    if (distinct := first.get("distinct_cases", setup["cases"])) < setup["cases"]:
+        parts.append(
+            f"The text has room for only {distinct} cases and the rest overlap them, so the intervals "
+            "on quality may be too narrow. Give a longer one with --text."
+        )
     if setup["rounds"]:
         parts.append(_serving_table(results))
     if setup["cases"]:

@@ -56,7 +56,8 @@ def _percentiles(name: str, times: Sequence[float], unit: str = "seconds") -> di
     return {f"{name}p{p}_{unit}": float(np.percentile(times, p)) if times else None for p in (50, 99)}
 
 
-def measure(engine: Engine, requests: list[Request]) -> dict[str, Any]:
+def measure(engine: Engine, requests: list[Request], patience_steps: float = math.inf) -> dict[str, Any]:
+    """A request is starved if it waits for a token past the setup's seconds, or past `patience_steps`."""
     setup, store = engine.setup, engine.store
     joules_before, started = read_joules(setup), engine.clock()
     jobs = engine.serve(requests)
@@ -75,7 +76,10 @@ def measure(engine: Engine, requests: list[Request]) -> dict[str, Any]:
         "failures": len(jobs) - len(completed),
         "ooms": outcomes["out of memory"],
         "policy_errors": sum(job.outcome.startswith(POLICY_ERROR) for job in jobs),
-        "starved": sum(max(gaps) > setup.starvation_seconds for gaps in waits),
+        "starved": sum(
+            max(gaps) > setup.starvation_seconds or int(steps) > patience_steps
+            for gaps, steps in zip(waits, step_waits, strict=True)
+        ),
         "longest_wait_seconds": max(map(max, waits), default=None),
         "longest_wait_steps": int(max(step_waits)) if step_waits else None,
         "seconds": seconds,

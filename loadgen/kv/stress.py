@@ -1,8 +1,9 @@
 """Stress scenarios. Each brings its own pool, sized in tokens so that it binds on any model."""
 
 import itertools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ class Scenario:
     pool_tokens: int
     max_queue: int = 64
     telemetry: Callable[[Tensor], Tensor] = torch.clone
+    patience_steps: float = math.inf
 
 
 def _garbling() -> Callable[[Tensor], Tensor]:
@@ -33,7 +35,8 @@ def _garbling() -> Callable[[Tensor], Tensor]:
 
 
 def scenarios(setup: Setup, corpus: Corpus) -> dict[str, Scenario]:
-    unit, output = max(64, setup.prompt_tokens // 8), max(64, setup.output_tokens // 2)
+    unit = max(64, setup.prompt_tokens // 8)
+    output = max(64, setup.output_tokens // 2)
     numbers = itertools.count()
 
     def request(prompt: int, tokens: int, step: int = 0) -> Request:
@@ -45,7 +48,9 @@ def scenarios(setup: Setup, corpus: Corpus) -> dict[str, Scenario]:
     text = corpus.passage(0, unit)
     bad_lengths = [Request(text, 8, -1), Request(text, 8, 10**12), Request([], 8, 8), Request(text, 0, 0)]
     small_stream = [request(unit // 4, 16, step) for step in range(0, 64, 4)]
-    return {
+    # Each must fit alone, or an arm that admits it runs out of memory where one that refuses it passes.
+    pressing = unit // 2 + output * 3 // 4
+    sized = {
         "burst": Scenario([request(unit, 8) for _ in range(24)], 5 * unit, max_queue=16),
         "long-outputs": Scenario([request(unit, 3 * output) for _ in range(2)], 3 * unit + 6 * output),
         "prefix-churn": Scenario([returning(index // 2 % 5, index) for index in range(12)], 6 * unit),
@@ -53,11 +58,23 @@ def scenarios(setup: Setup, corpus: Corpus) -> dict[str, Scenario]:
             [request(prompt, 8) for prompt in (2, 8, 16 * unit, 2, 8, 20 * unit, 2, 8, 2, 8)], 18 * unit
         ),
         "memory-pressure": Scenario(
-            [*(request(unit // 2, output * 3 // 4) for _ in range(4)), request(3 * unit, 8)], 4 * unit
+            [*(request(unit // 2, output * 3 // 4) for _ in range(4)), request(3 * unit, 8)],
+            max(4 * unit, 2 * pressing),
         ),
         "malformed-telemetry": Scenario(
             [*(request(unit, 72) for _ in range(3)), *bad_lengths], 4 * (unit + 96), telemetry=_garbling()
         ),
         # The large request needs nearly the whole pool, which the stream of small ones never leaves empty.
-        "starvation": Scenario([*small_stream, request(4 * unit, 8, 6)], 4 * unit + 32),
+        # The stream is over in seconds, so the wait is judged in steps: over 64 if they may overtake it.
+        "starvation": Scenario(
+            [*small_stream, request(4 * unit, 8, 6)],
+            4 * unit + 32,
+            patience_steps=48 + 4 * unit // setup.prefill_chunk,
+        ),
+    }
+    # Whole pages, the pool's and GrowPage's, or a request that just fits would be refused by some arms.
+    page = math.lcm(setup.block_size, 32)
+    return {
+        title: replace(scenario, pool_tokens=math.ceil(scenario.pool_tokens / page) * page)
+        for title, scenario in sized.items()
     }

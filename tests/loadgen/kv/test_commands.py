@@ -8,6 +8,7 @@ from tests.loadgen.kv.tiny import torch
 
 # isort: split
 from gateway.errors import BadInput
+from loadgen.kv import benchmark
 from loadgen.kv.arms import ARMS
 from loadgen.kv.arms.growpage import GrowPage
 from loadgen.kv.cli import app
@@ -135,6 +136,54 @@ def test_a_run_resumes_and_refuses_other_settings(tmp_path):
         kv("run", tmp_path, *QUICK, "--arm", "random", "--seed", 1)
 
 
+def test_cases_and_rounds_that_are_run_apart_make_one_result(tmp_path):
+    def pieces(part):
+        progress = kv("run", tmp_path, *QUICK, "--arm", "random", "--only", part).stderr
+        return [line.split(":")[0] for line in progress.splitlines()]
+
+    assert pieces("cases") == ["settings-random", "case-0"]
+    scored = result(tmp_path, "random")
+    assert scored["tokens_per_second"] is None and scored["general_quality"] is not None
+    assert pieces("rounds") == ["round-0-random"]
+    assert pieces("cases,stress") == []
+    both = result(tmp_path, "random")
+    assert both["quality"] == scored["quality"] and both["tokens_per_second"] > 0
+
+
+def test_results_can_be_read_while_a_run_goes_on(tmp_path, monkeypatch):
+    saved, score_cases = [], benchmark.score_cases
+
+    def looking(*arguments):
+        saved.append(result(tmp_path, "random")["manifest"]["setup"]["cases"])
+        return score_cases(*arguments)
+
+    monkeypatch.setattr(benchmark, "score_cases", looking)
+    kv("run", tmp_path, *QUICK, "--arm", "random", "--cases", 9)
+    assert saved == [0, 8]
+
+
+def test_the_report_says_when_cases_overlap(tmp_path):
+    (text := tmp_path / "text.txt").write_text("word " * 800)
+    flags = [*QUICK, "--arm", "on-demand", "--rounds", 0, "--text", text]
+    assert "overlap" not in kv("run", tmp_path, *flags, "--cases", 11).stdout
+    assert "room for only 11 cases" in kv("run", tmp_path, *flags, "--cases", 12).stdout
+
+
+def test_the_report_gives_the_gates_verdict_and_says_if_stress_was_left_out(tmp_path):
+    kv("run", tmp_path, *QUICK, "--arm", "ruvllm,random")
+
+    def verdicts(**changes):
+        for name, own in (("ruvllm", {}), ("random", {"tokens_per_second": 2, **changes})):
+            figures = ("tokens_per_second", "p99_seconds", "general_quality")
+            keys = dict.fromkeys(("protected_quality", "protected_quality_in_prompt"), 90)
+            points = dict.fromkeys(figures, 1) | keys | {"samples": {}, "intervals": {}} | own
+            (tmp_path / f"{name}.json").write_text(json.dumps(result(tmp_path, name) | points))
+        return kv("report", tmp_path).stdout.splitlines()[-1].strip("| ").split(" | ")[-3:]
+
+    assert verdicts() == ["promote: not stressed"] * 3
+    assert verdicts(protected_quality=0) == ["reject: key", "promote: not stressed", "reject: key"]
+
+
 def test_a_result_is_rerun_from_its_manifest(tmp_path):
     kv("run", tmp_path / "a", *QUICK, "--arm", "full,random", "--seed", 7, "--block-size", 8)
     assert "warning" not in kv("rerun", tmp_path / "a" / "random.json", tmp_path / "b", "--no-stress").stderr
@@ -154,6 +203,7 @@ def test_a_bridge_from_a_model_to_itself_loses_almost_nothing(tmp_path):
     ("flags", "cause"),
     [
         (["--arm", "lru"], "not one of ruvllm"),
+        (["--only", "cases,speed"], "--only speed: not one of cases"),
         (["--block-size", 0], "--block-size: Expected `int` >= 1"),
         (["--device", "tpu"], "--device"),
         (["--prompt-tokens", 9000], "8,192 positions"),

@@ -1,6 +1,7 @@
 import dataclasses
 import os
 import time
+from collections import deque
 
 import numpy as np
 import pytest
@@ -12,13 +13,13 @@ from tests.loadgen.kv.tiny import MODEL, arm, engine, store, text, torch
 # isort: split
 import transformers
 
-from loadgen.kv import quality
+from loadgen.kv import quality, step
 from loadgen.kv.arms import ARMS, STRESSED_ARMS, inertia
-from loadgen.kv.cache import EMPTY, Cache
+from loadgen.kv.cache import EMPTY, Cache, Store
 from loadgen.kv.corpus import Corpus
 from loadgen.kv.engine import Engine, Request
 from loadgen.kv.manifest import DEFAULT_MODEL, Setup
-from loadgen.kv.model import Model, load_model, tiny_llama
+from loadgen.kv.model import Model, _from_half_weights, load_model, tiny_llama
 from loadgen.kv.pages import PoolFull
 from loadgen.kv.quality import score_case, score_cases
 from loadgen.kv.serving import measure
@@ -61,6 +62,35 @@ def test_greedy_tokens_equal_those_of_transformers_on_the_real_model():
     source = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype="float32")
     story = model.encode(" ".join(f"On day {day} the ship sailed further north." for day in range(12)))
     assert_matches_transformers(source, model, [story[:77], story[:70], model.encode("The")])
+
+
+@pytest.mark.skipif(torch.backends.quantized.engine not in ("x86", "fbgemm"), reason="needs FBGEMM")
+def test_weights_are_held_in_16_bits_only_where_that_changes_no_product():
+    torch.manual_seed(0)
+    # Most are too small for float16 as they are.
+    weight, bias, rows = torch.randn(40, 64) * 1e-6, torch.randn(40) * 1e-6, torch.randn(3, 64)
+    assert _from_half_weights(weight, bias) is None
+    weight = weight.bfloat16().float()
+    product = _from_half_weights(weight, bias)(rows)
+    torch.testing.assert_close(product, rows @ weight.T + bias, atol=1e-11, rtol=1e-5)
+
+
+def test_a_token_attends_to_the_pages_that_its_lanes_hold_and_no_others():
+    pool, spans = store(), []
+    for length in (200, 15, 32):
+        cache = Cache(pool)
+        step.run_step([step.Span(cache, text(length))])
+        # Each lane keeps another share.
+        shares = np.linspace(0.1, 1, cache.lengths.size).reshape(*cache.lengths.shape, 1)
+        cache.keep(np.random.default_rng(0).random(cache.held_positions.shape) < shares)
+        cache.append(1)
+        spans.append(step.Span(cache, [0]))
+    queries = torch.randn(len(spans), MODEL.query_heads, MODEL.width)
+    expected = [step._Reader(spans).attend(layer, queries) for layer in range(MODEL.layers)]
+    unheld = torch.from_numpy(pool.pool.holders == 0)
+    pool.keys[unheld] = pool.values[unheld] = torch.nan
+    for layer, output in enumerate(expected):
+        torch.testing.assert_close(step._reader(spans).attend(layer, queries), output, atol=1e-5, rtol=1e-4)
 
 
 def assert_pages_are_accounted_for(pool, caches):
@@ -173,6 +203,42 @@ def test_an_arm_that_trusts_its_telemetry_fails_the_scenario(monkeypatch):
     monkeypatch.setattr(inertia, "well_formed", lambda *_: True)
     figures = under_bad_telemetry("inertia-full")
     assert (figures["policy_errors"], figures["leaked_pages"]) == (3, 0)
+
+
+def stressed(title, name, setup=SHORT, kind=Engine):
+    scenario = scenarios(setup, CORPUS)[title]
+    pool = Store(MODEL, scenario.pool_tokens * MODEL.token_bytes, setup.block_size)
+    # With a clock that stands still, no wait is long in seconds.
+    served = kind(pool, setup, arm(name), iter([0, *[1] * 10**5]).__next__)
+    return measure(served, scenario.requests, scenario.patience_steps)
+
+
+def test_the_starvation_scenario_catches_a_scheduler_that_lets_small_requests_overtake():
+    class ShortestFirst(Engine):
+        def _admit(self):
+            self._queue = deque(sorted(self._queue, key=lambda job: len(job.request.prompt)))
+            super()._admit()
+
+    assert stressed("starvation", "ruvllm", kind=ShortestFirst)["starved"] == 1
+    assert stressed("starvation", "ruvllm")["starved"] == 0
+
+
+@pytest.mark.parametrize(
+    ("title", "name", "setup"),
+    [
+        ("memory-pressure", "on-demand", Setup(output_tokens=640)),
+        ("starvation", "growpage", Setup(prompt_tokens=600)),
+        ("starvation", "ruvllm", Setup(block_size=64)),
+    ],
+)
+def test_stress_asks_for_nothing_impossible_at_other_lengths(title, name, setup):
+    figures = stressed(title, name, setup)
+    assert (figures["failures"], figures["starved"]) == (0, 0)
+
+
+def test_the_arm_that_does_nothing_scores_as_a_full_cache_that_is_computed_again():
+    [[reused, computed]] = score_cases(MODEL, SHORT, [CORPUS.case(0)], [arm("on-demand"), arm("full")])
+    assert reused == pytest.approx(computed, abs=1e-6)
 
 
 def test_cases_score_together_as_they_do_alone():
