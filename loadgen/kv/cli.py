@@ -95,7 +95,7 @@ def run(
     block_size: Annotated[int, typer.Option(help="Tokens in a page.")] = DEFAULT.block_size,
     prefix_reuse: Annotated[bool, typer.Option(help="Let arms share prefixes.")] = DEFAULT.prefix_reuse,
     starvation_seconds: Annotated[
-        float, typer.Option(help="A request is starved after this long with no token.")
+        float, typer.Option(help="A request is starved after this long with no token in its turn.")
     ] = DEFAULT.starvation_seconds,
     price_per_hour: Annotated[float | None, typer.Option(help="The device's price in USD.")] = None,
     seed: int = DEFAULT.seed,

@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from loadgen.kv.corpus import Corpus
-from loadgen.kv.engine import POLICY_ERROR, Engine, Request
+from loadgen.kv.engine import POLICY_ERROR, Engine, Job, Request
 from loadgen.kv.machine import read_joules
 from loadgen.kv.manifest import Setup
 
@@ -56,6 +56,18 @@ def _percentiles(name: str, times: Sequence[float], unit: str = "seconds") -> di
     return {f"{name}p{p}_{unit}": float(np.percentile(times, p)) if times else None for p in (50, 99)}
 
 
+def _longest_stalls(jobs: list[Job]) -> Iterator[float]:
+    """Each request's longest time with no token, once all that came before it have had their first.
+
+    A pool that binds makes a queue, and how long a fair turn in it takes is the machine's speed.
+    """
+    turn = -math.inf
+    for job in (job for job in jobs if job.token_times):
+        first = job.token_times[0]
+        yield float(np.diff([min(max(job.arrived, turn), first), *job.token_times]).max())
+        turn = max(turn, first)
+
+
 def measure(engine: Engine, requests: list[Request], patience_steps: float = math.inf) -> dict[str, Any]:
     """A request is starved if it waits for a token past the setup's seconds, or past `patience_steps`."""
     setup, store = engine.setup, engine.store
@@ -77,8 +89,8 @@ def measure(engine: Engine, requests: list[Request], patience_steps: float = mat
         "ooms": outcomes["out of memory"],
         "policy_errors": sum(job.outcome.startswith(POLICY_ERROR) for job in jobs),
         "starved": sum(
-            max(gaps) > setup.starvation_seconds or int(steps) > patience_steps
-            for gaps, steps in zip(waits, step_waits, strict=True)
+            stall > setup.starvation_seconds or int(steps) > patience_steps
+            for stall, steps in zip(_longest_stalls(jobs), step_waits, strict=True)
         ),
         "longest_wait_seconds": max(map(max, waits), default=None),
         "longest_wait_steps": int(max(step_waits)) if step_waits else None,

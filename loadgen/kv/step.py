@@ -14,7 +14,10 @@ from loadgen.kv.pages import Ints, Mask
 
 OBSERVED_QUERIES = 32
 
-warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module=__name__)
+with warnings.catch_warnings():
+    # PyTorch says once that this layout is in beta, which a user can do nothing about.
+    warnings.simplefilter("ignore")
+    torch.zeros(1, 1).to_sparse_csr()
 
 
 @dataclass(frozen=True)

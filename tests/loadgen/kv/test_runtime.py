@@ -213,12 +213,21 @@ def stressed(title, name, setup=SHORT, kind=Engine):
     return measure(served, scenario.requests, scenario.patience_steps)
 
 
-def test_the_starvation_scenario_catches_a_scheduler_that_lets_small_requests_overtake():
-    class ShortestFirst(Engine):
-        def _admit(self):
-            self._queue = deque(sorted(self._queue, key=lambda job: len(job.request.prompt)))
-            super()._admit()
+class ShortestFirst(Engine):
+    def _admit(self):
+        self._queue = deque(sorted(self._queue, key=lambda job: len(job.request.prompt)))
+        super()._admit()
 
+
+@pytest.mark.parametrize(("kind", "starved"), [(Engine, 0), (ShortestFirst, 1)])
+def test_waiting_in_turn_is_not_starving_but_being_passed_over_is(kind, starved):
+    # One request at a time, and a second a step.
+    served = kind(store(), Setup(concurrency=1, starvation_seconds=15), arm("full"), lambda: served.steps)
+    figures = measure(served, [Request(text(length), 10, 10) for length in (30, 8, 8, 8)])
+    assert figures["longest_wait_seconds"] > 30 and figures["starved"] == starved
+
+
+def test_the_starvation_scenario_catches_a_scheduler_that_lets_small_requests_overtake():
     assert stressed("starvation", "ruvllm", kind=ShortestFirst)["starved"] == 1
     assert stressed("starvation", "ruvllm")["starved"] == 0
 
