@@ -48,9 +48,11 @@ llamacpp: install
 	bench/engines/setup.sh llamacpp
 	$(BIN)/python -m bench.engines.llamacpp $(if $(MOONCAKE),--mooncake $(MOONCAKE))
 
+# It goes on from the runs saved in reports/engines. On a machine with a GPU, ENGINES=hicache adds HiCache.
 engines: install
-	bench/engines/setup.sh all
-	$(BIN)/python -m bench.engines.arms
+	$(if $(filter hicache,$(ENGINES)),bench/engines/setup.sh hicache)
+	$(if $(filter-out hicache,$(or $(ENGINES),all)),bench/engines/setup.sh all)
+	$(BIN)/python -m bench.engines.arms --resume $(ENGINES)
 
 routers: install
 	bench/engines/setup.sh smg

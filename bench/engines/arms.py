@@ -1,175 +1,124 @@
-"""Replays one trace on each real engine and cache tier, with and without warming, and prints one table.
+"""Holds each real engine and cache tier to one contract, under three policies, and writes one table.
 
-bench/engines/setup.sh all && python -m bench.engines.arms
+bench/engines/setup.sh all && python -m bench.engines.arms --resume
 """
 
 import asyncio
-import os
+import signal
 import traceback
-from collections import Counter
+from collections.abc import Coroutine
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated, Any
 
-import msgspec
 import typer
 
-from bench.engines import workload
-from bench.engines.launch import MODEL, RECIPES, RESULTS, Engine, isolate, scrape, warm_up
-from bench.engines.workload import HotRequests
-from gateway.config import Kind
+from bench.engines import saved, table
+from bench.engines.chart import chart
+from bench.engines.checks import faults
+from bench.engines.contract import PLAN, Contract
+from bench.engines.handover import Handover, hand_over
+from bench.engines.launch import RECIPES, RESULTS, Engine, isolate, warm_up
+from bench.engines.run import Target, measure
+from bench.engines.saved import SavedRuns
+from bench.engines.traffic import timetable
+from bench.tables import progress
 from gateway.errors import BadInput, run_command
-from loadgen.replay.options import Hooks, Options
-from loadgen.replay.run import run_replay
-from loadgen.reports import Arm, Report, Setting, emit
 
-POLICIES = ("demand-only", "learned")
-QUIET_SECONDS = 30.0
-HICACHE = Arm("demand-only", label="SGLang + HiCache", not_measured="it needs CUDA, and these are CPU builds")
-_HIT_COUNTERS = {
-    "vllm:prompt_tokens_by_source_total/local_cache_hit": "local",
-    "vllm:prompt_tokens_by_source_total/external_kv_transfer": "external",
-    "sglang:cached_tokens_total/device": "local",
-    "sglang:cached_tokens_total/host": "host",
-    "sglang:cached_tokens_total/storage": "storage",
-}
+ON_A_CPU = ("vllm", "lmcache", "mooncake", "nixl", "sglang", "llamacpp")
+HICACHE, HANDOVER = "hicache", "handover"
+NAMES = (*ON_A_CPU, HICACHE, HANDOVER)
+_NEEDS_A_GPU = "it needs CUDA; `make engines ENGINES=hicache` adds it on a machine with a GPU"
 
 
-class Outcome(msgspec.Struct):
-    """One engine's two arms. Every list is in the order of `POLICIES`."""
-
-    versions: dict[str, str]
-    report: Report
-    after_churn: list[HotRequests]
-    after_restart: list[HotRequests]
-    tier_counters: list[dict[str, float]]
-    load: list[float]
-    version: int = 1
+async def complete(target: Target, contract: Contract, runs: SavedRuns) -> None:
+    for repeat, policy in runs.missing():
+        run = await measure(target, contract, repeat, policy, runs.folder)
+        runs.add(run)
+        figures = (f"{each.title} {table.spread(each.values([run]))}" for each in table.MEASURES)
+        progress(f"{run.arm.name}, repeat {repeat + 1}: {'; '.join(figures)}")
 
 
-class _Counters:
-    """How far the counters of a page rose in each arm, through restarts that set them back to zero."""
-
-    def __init__(self, url: str | None) -> None:
-        self.arms: list[Counter[str]] = []
-        self._url = url
-        self._before: dict[str, float] = {}
-
-    async def begin_arm(self) -> None:
-        self.arms.append(Counter())
-        await self.mark()
-
-    async def mark(self) -> None:
-        self._before = await scrape(self._url) if self._url else {}
-
-    async def collect(self) -> None:
-        before = self._before
-        await self.mark()
-        self.arms[-1].update(
-            {name: round(value - before.get(name, 0)) for name, value in self._before.items()}
-        )
+async def _run_engine(name: str, contract: Contract, runs: SavedRuns) -> None:
+    """The engine starts once. Every run has words of its own, so none finds another's in a cache."""
+    if runs.missing():
+        async with Engine(name, runs.folder, contract.build) as engine:
+            await warm_up(engine, contract.scaled(max(each.tokens for each in contract.prefixes)))
+            await complete(Target(engine.recipe, engine.url, engine.pids, engine.versions()), contract, runs)
 
 
-async def measure(engine: Engine, folder: Path) -> Outcome:
-    recipe, load = engine.recipe, []
-    own, tier = _Counters(f"{engine.url}/metrics"), _Counters(recipe.tier_metrics)
-
-    async def before_arm(_: str) -> None:
-        await asyncio.gather(own.begin_arm(), tier.begin_arm())
-
-    async def after_arm(_: str) -> None:
-        await asyncio.gather(own.collect(), tier.collect())
-        load.append(round(os.getloadavg()[1], 1))
-
-    async def restart() -> None:
-        await own.collect()
-        await engine.restart()
-        await warm_up(engine)
-        await own.mark()
-
-    work = workload.churn(folder, bursts=1, quiet=QUIET_SECONDS, restart=True)
-    options = Options(
-        policies=POLICIES,
-        upstreams=[engine.url],
-        kind=cast(Kind, recipe.kind),
-        model=MODEL,
-        label=recipe.label,
-        max_output=4,
-        gateway_config={"warm_client_keys": True},
-        upstream_config={"pool": {"shared_tier_tokens": recipe.shared_tier_tokens}},
-    )
-    hooks = Hooks(
-        before_arm=before_arm,
-        after_arm=after_arm,
-        events=work.events(restart),
-        engine_pids=lambda: engine.pids,
-    )
-    await warm_up(engine)
-    replay = await run_replay(work.trace, options, hooks)
-    for arm, rose in zip(replay.report.arms, own.arms, strict=True):
-        arm.hits_by_tier = {tier: rose[name] for name, tier in _HIT_COUNTERS.items() if rose[name]} or None
-    return Outcome(
-        engine.versions(),
-        replay.report,
-        [workload.hot_requests(run.results, work.after_churn) for run in replay.runs],
-        [workload.hot_requests(run.results, work.after_restart) for run in replay.runs],
-        [{name: rose[name] for name in recipe.tier_counters} for rose in tier.arms],
-        load,
-    )
+async def _run_handover(path: Path) -> None:
+    if not saved.read(path, Handover):
+        saved.write(path, await hand_over(path.parent))
 
 
-def _notes(label: str, outcome: Outcome) -> list[str]:
-    versions = ", ".join(f"{name} {version}" for name, version in outcome.versions.items())
-    cold, warmed = (hot.first_token_seconds[0] for hot in outcome.after_restart)
-    notes = [
-        f"{label}: {versions}; load average {' and '.join(map(str, outcome.load))}.",
-        workload.comparison("  After the burst", *outcome.after_churn),
-        workload.comparison("  After the restart", *outcome.after_restart),
-        f"  The first of those started after {cold:.2f} s and {warmed:.2f} s ({cold / warmed:.1f}x).",
-    ]
-    for policy, counters in zip(POLICIES, outcome.tier_counters, strict=True):
-        notes += [f"  {policy}: {name} rose by {value:,.0f}." for name, value in counters.items()]
-    # The restart ejects and readmits the replica, which is no news.
-    return notes + [f"  {note}" for note in outcome.report.notes if "replica_" not in note]
+def _attempt(work: Coroutine[Any, Any, None]) -> str | None:
+    """The error, if any: one engine's failure must not cost the others' results."""
+    try:
+        asyncio.run(work)
+    except Exception as error:
+        traceback.print_exc()
+        return str(error) or type(error).__name__
+    return None
 
 
-async def _outcome(name: str, results: Path, resume: bool) -> Outcome:
-    folder = results / name
-    saved = folder / "outcome.json"
-    if not (resume and saved.exists()):
-        async with Engine(name, folder) as engine:
-            saved.write_bytes(msgspec.json.encode(await measure(engine, folder)))
-    outcome = msgspec.json.decode(saved.read_bytes(), type=Outcome)
-    for counters in outcome.tier_counters:
-        if idle := [counter for counter, rose in counters.items() if rose <= 0]:
-            raise RuntimeError(f"no bytes went through the tier: {idle[0]} did not rise")
-    return outcome
+def _stop_engines_on_signals() -> None:
+    """They are in sessions of their own, and would outlive this process. asyncio unwinds on SIGINT."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) != signal.SIG_IGN:
+            signal.signal(ending, lambda *_: signal.raise_signal(signal.SIGINT))
+
+
+def _column(name: str, contract: Contract, runs: SavedRuns, error: str | None) -> table.Column:
+    runs.folder.mkdir(parents=True, exist_ok=True)
+    label, done, why = RECIPES[name](runs.folder, contract.build).label, runs.runs(), ""
+    if missing := len(runs.missing()):
+        why = error or (_NEEDS_A_GPU if name == HICACHE and not done else f"{missing} runs are still to do")
+    return table.Column(label, done, why)
 
 
 def main(
-    engines: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(RECIPES)}.")] = None,
-    resume: Annotated[bool, typer.Option(help="Keep the engines that already have a result.")] = False,
+    engines: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(NAMES)}.")] = None,
+    resume: Annotated[bool, typer.Option(help="Keep the runs that are saved under this contract.")] = False,
     results: Path = RESULTS,
     as_json: Annotated[bool, typer.Option("--json")] = False,
+    plan: Annotated[Path, typer.Option(help="A file for `warmgate plan`.", show_default=False)] = PLAN,
+    scale: Annotated[float, typer.Option(min=0.01, max=1, help="Multiplies the plan's tokens.")] = 0.25,
+    speed: Annotated[float, typer.Option(min=1, max=100, help="The plan's seconds in a real one.")] = 10,
+    minutes: Annotated[int, typer.Option(min=1, max=600, help="The plan's minutes in a run.")] = 10,
+    repeats: Annotated[int, typer.Option(min=1, max=100)] = 3,
+    run: Annotated[bool, typer.Option(help="With --no-run, only report what is saved.")] = True,
 ) -> None:
-    if unknown := set(engines or ()) - set(RECIPES):
-        raise BadInput(f"unknown engine {unknown.pop()!r}: choose from {', '.join(RECIPES)}")
-    isolate()
-    report, failed = Report(evidence="real", arms=[]), False
-    for name in engines or RECIPES:
-        try:
-            outcome = asyncio.run(_outcome(name, results.resolve(), resume))
-        except Exception as error:  # One engine's failure must not cost the others' results.
-            traceback.print_exc()
-            report.arms.append(Arm(POLICIES[0], label=name, not_measured=str(error)))
-            failed = True
-            continue
-        report.arms += outcome.report.arms
-        report.notes += _notes(outcome.report.arms[0].label or name, outcome)
-        report.setting = msgspec.structs.replace(cast(Setting, outcome.report.setting), upstream=None)
-    report.arms.append(HICACHE)
-    report.notes.append("Hits by tier are the engine's own counters, so they include the reads of warms.")
-    emit(report, as_json=as_json)
-    raise typer.Exit(failed)
+    if unknown := set(engines or ()) - set(NAMES):
+        raise BadInput(f"unknown engine {unknown.pop()!r}: choose from {', '.join(NAMES)}")
+    names = (engines or [*ON_A_CPU, HANDOVER]) if run else []
+    if names:
+        isolate()
+        _stop_engines_on_signals()
+    contract = Contract.read(plan, scale=scale, speed=speed, minutes=minutes)
+    timetable(contract, 0)  # Refuses a plan that gives no traffic, before any engine starts.
+    results = results.resolve()
+    kept = {name: SavedRuns(results / name, contract, repeats) for name in (*ON_A_CPU, HICACHE)}
+    handover_file = results / HANDOVER / "handover.json"
+    for name in () if resume else names:
+        if name == HANDOVER:
+            handover_file.unlink(missing_ok=True)
+        else:
+            kept[name].clear()
+    errors = {
+        name: _attempt(
+            _run_handover(handover_file) if name == HANDOVER else _run_engine(name, contract, kept[name])
+        )
+        for name in names
+    }
+
+    columns = [_column(name, contract, runs, errors.get(name)) for name, runs in kept.items()]
+    handover = saved.read(handover_file, Handover) or errors.get(HANDOVER) or "it is still to do"
+    page, full = table.page(columns, contract, handover), table.as_json(columns, contract, handover).decode()
+    for file, text in (("engines.md", page), ("engines.json", full), (table.CHART_FILE, chart(columns))):
+        (results / file).write_text(text, encoding="utf-8")
+    print(full if as_json else page)
+    raise typer.Exit(any(errors.values()) or any(faults(column.runs) for column in columns))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
 #
 #   bench/engines/setup.sh llamacpp    1.5 GB; needs micromamba
 #   bench/engines/setup.sh all         5.5 GB; adds vLLM, LMCache, Mooncake, NIXL and SGLang
+#   bench/engines/setup.sh hicache     the makers' SGLang, on a machine with an NVIDIA GPU
 #   bench/engines/setup.sh smg         the router that warmgate is compared with
 set -euo pipefail
 cd "$(dirname "$0")/../.."
@@ -31,12 +32,22 @@ install_model() {
     --include '*.json' --include '*.safetensors' --include '*.txt' --exclude 'onnx/*'
 }
 
+install_thin() {
+  "$tools/convert/bin/python" bench/engines/cut_model.py "$tools/smol" "$tools/smol-thin" 2
+}
+
+to_gguf() {
+  "$tools/convert/bin/python" bench/engines/to_gguf.py "$tools/$1" "$tools/$1-f32.gguf"
+  "$tools/llama/bin/llama-quantize" "$tools/$1-f32.gguf" "$tools/$1.gguf" Q8_0 >"$tools/quantize.log" 2>&1
+  rm "$tools/$1-f32.gguf"
+}
+
+install_thin_gguf() { to_gguf smol-thin; }
+
 install_llamacpp() {
   command -v micromamba >/dev/null || fail "llama.cpp comes from conda-forge: install micromamba first"
   micromamba create -q -y -p "$tools/llama" -c conda-forge 'llama.cpp=9222=cpu*'
-  "$tools/convert/bin/python" bench/engines/to_gguf.py "$tools/smol" "$tools/smol-f32.gguf"
-  "$tools/llama/bin/llama-quantize" "$tools/smol-f32.gguf" "$tools/smol.gguf" Q8_0 >"$tools/quantize.log" 2>&1
-  rm "$tools/smol-f32.gguf"
+  to_gguf smol
 }
 
 install_vllm() {
@@ -70,6 +81,12 @@ install_sglang() {
   : >"$(packages_of "$venv")/torchvision/_meta_registrations.py"
 }
 
+install_hicache() {
+  command -v nvidia-smi >/dev/null || fail "HiCache needs an NVIDIA GPU, and nvidia-smi was not found"
+  python3 -m venv "$tools/hicache"
+  "$uv" pip install -q -p "$tools/hicache" --prerelease allow sglang==0.5.23
+}
+
 install_smg() {
   python3 -m venv "$tools/smg"
   "$tools/smg/bin/pip" install -q smg==1.13.0
@@ -77,8 +94,9 @@ install_smg() {
 
 case "${1:-}" in
   llamacpp) steps=(model llamacpp) ;;
-  all) steps=(model llamacpp vllm sglang) ;;
+  all) steps=(model thin llamacpp thin_gguf vllm sglang) ;;
+  hicache) steps=(model thin hicache) ;;
   smg) steps=(smg) ;;
-  *) fail "usage: $0 llamacpp|all|smg" ;;
+  *) fail "usage: $0 llamacpp|all|hicache|smg" ;;
 esac
 for step in "${steps[@]}"; do once "$step"; done
