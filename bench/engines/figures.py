@@ -24,8 +24,8 @@ class Figures(Struct):
     """Cold tokens and what warms computed. A warm that was cut off counts whole."""
     useful_warms: int
     wasted_warms: int
-    cancelled_warms: int
-    """Among the wasted."""
+    cut_off_warms: int
+    """Neither useful nor wasted: with no reply, nothing shows how much of one the engine had done."""
     warmed: dict[str, int]
     """Warms by prefix."""
     violations: int
@@ -43,6 +43,7 @@ def figures_of(passages: Sequence[Passage], contract: Contract) -> Figures:
     for passage in passages:
         by_subject[passage.subject].append(passage)
     useful = sum(map(_useful, by_subject.values()))
+    cut_off = sum(not each.answered for each in warms)
     idle: dict[bool, list[float]] = {True: [], False: []}
     for prefix in contract.prefixes:
         for before, use in pairwise(by_subject[prefix.key]):
@@ -56,8 +57,8 @@ def figures_of(passages: Sequence[Passage], contract: Contract) -> Figures:
         sum(map(_computed, real)),
         sum(map(_computed, passages)),
         useful,
-        len(warms) - useful,
-        sum(not each.answered for each in warms),
+        len(warms) - useful - cut_off,
+        cut_off,
         dict(Counter(ONE_OFF if each.subject.startswith(f"{ONE_OFF} ") else each.subject for each in warms)),
         *use_of(passages, contract.rpm, contract.tpm),
         sorted(idle[True]),

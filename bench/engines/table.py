@@ -49,6 +49,7 @@ MEASURES = (
     PREFILL,
     Measure("useful warms", lambda run: run.figures.useful_warms),
     Measure("wasted warms", lambda run: run.figures.wasted_warms),
+    Measure("cut off", lambda run: run.figures.cut_off_warms),
     Measure("violations", lambda run: run.figures.violations),
     FIRST_TOKEN,
 )

@@ -119,7 +119,7 @@ def test_a_violation_is_a_request_over_either_limit_in_a_sliding_minute(passages
         ([warm(0), real(1, "hot-large", read=224)], 0, 1, 276),
         ([warm(0, read=224), real(1, read=224)], 0, 1, 52),
         ([warm(0), warm(1), real(2, read=224), real(3, read=224)], 1, 1, 552),
-        ([warm(0, read=None), real(1, read=224)], 0, 1, 276),
+        ([warm(0, read=None), real(1, read=224)], 0, 0, 276),
     ],
 )
 def test_a_warm_is_useful_only_if_a_request_read_what_it_computed(
@@ -127,6 +127,7 @@ def test_a_warm_is_useful_only_if_a_request_read_what_it_computed(
 ):
     figures = figures_of(passages, contract)
     assert (figures.useful_warms, figures.wasted_warms, figures.total_prefill) == (useful, wasted, prefill)
+    assert useful + wasted + figures.cut_off_warms == sum(figures.warmed.values())
 
 
 async def test_the_limiter_takes_the_engines_counts_and_keeps_a_warm_that_was_cut_off(contract, engine):
@@ -193,8 +194,11 @@ def test_the_table_gives_the_spread_the_losses_and_what_was_not_measured(contrac
     columns = [table.Column("Made up", runs, "4 runs are still to do"), table.Column("Absent", [], "no GPU")]
     page = table.page(columns, contract, Handover(error="no device"))
     assert page.startswith("| engine (simulated) |")
-    assert "| Made up | `demand-only` | 3 | 200 (100 to 300) | 200 (100 to 300) | 0 | 0 | 0 | 100 |" in page
-    assert "| `planned` | 0 |" + " not measured |" * 6 in page
+    assert (
+        "| Made up | `demand-only` | 3 | 200 (100 to 300) | 200 (100 to 300) |" + " 0 |" * 4 + " 100 |"
+        in page
+    )
+    assert "| `planned` | 0 |" + " not measured |" * 7 in page
     assert "- Made up, `learned`: total prefill +100.0%.\n" in page
     assert "**Absent: not measured:** no GPU." in page
     assert "**it failed:** no device." in page
