@@ -43,8 +43,8 @@ class World:
             usage = self.send(parts, pause, **own)
         return usage
 
-    def one_offs(self, count):
-        return [self.send([(f"document {n}", 3000), (f"task {n}", 1000)]) for n in range(count)]
+    def one_offs(self, count, batch=""):
+        return [self.send([(f"document {batch} {n}", 3000), (f"task {n}", 1000)]) for n in range(count)]
 
 
 def test_a_turn_of_over_twenty_blocks_finds_the_last_one():
@@ -68,6 +68,32 @@ def test_one_offs_stop_being_written_and_a_conversation_among_them_is_not_missed
     world.one_offs(400)
     assert 1 < world.bill / world.tokens < 1.03
     assert world.converse("late", 5).read_tokens == 6000
+
+
+def test_a_rare_kind_of_prompt_follows_the_common_ones_when_the_traffic_changes():
+    world = World()
+    for name in range(20):
+        world.send([(name, 60_000), ("first", 500)])
+        world.send([(name, 60_000), ("first", 500), ("second", 500)])
+    world.one_offs(600)
+    large = [world.send([(("other", n), 60_000), ("task", 500)], after=400) for n in range(20)]
+    assert large[0].write_tokens and not large[-1].write_tokens
+
+
+def test_a_rare_kind_that_is_always_read_again_is_still_written():
+    world = World()
+    for name in range(8):
+        world.one_offs(300, name)
+        first = world.send([(name, 60_000), ("first", 500)])
+        world.send([(name, 60_000), ("first", 500), ("second", 500)])
+    assert first.write_tokens >= 60_000
+
+
+def test_a_conversation_that_resumes_after_hours_is_not_taken_for_a_one_off():
+    world, parts = World(), [("system", 3000), ("first", 500)]
+    world.send(parts)
+    assert world.one_offs(500)[-1].write_tokens == 0
+    assert world.send([*parts, ("second", 500)]).write_tokens == 4000
 
 
 def test_agents_that_start_together_are_all_written():

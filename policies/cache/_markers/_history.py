@@ -110,7 +110,10 @@ def alive(path: Path, now: float, *, ours: bool, anywhere: bool) -> Entries:
     found: Entries = {}
     for track, start, end in path:
         for links, entry in (track.ours if ours else track.theirs).items():
-            if entry[0] > now and start < links and (anywhere or links <= end):
-                shared = min(links, end)
-                found[shared] = max(entry, found.get(shared, entry))
+            if entry[0] <= now or links <= start:
+                continue
+            if links < end:
+                found[links] = entry
+            elif anywhere or links == end:
+                found[end] = max(entry, found.get(end, entry))
     return found

@@ -3,14 +3,20 @@
 from msgspec import Struct
 
 Kind = tuple[int, ...]
-"""From coarse to fine: each start of it is a wider kind, which stands in while there is little evidence."""
+"""From coarse to fine: each start of it is a wider kind, which stands in while there is little evidence.
+
+The widest, of two parts, is its family.
+"""
 
 FIRST_CHANCE = 0.6
 """Well above any break-even, so that a span is written until its kind is seen to be wasted."""
 WEIGHT = 4.0
 """How many spans it takes to move a kind's chance halfway from that of the wider kind."""
-MEMORY = 200
-"""About how many of its latest spans a kind's chance rests on."""
+MEMORY = 100
+"""About how many of its family's latest spans a kind's chance rests on.
+
+A rare kind's evidence goes stale as fast as a common one's, but it always keeps `WEIGHT` spans' worth.
+"""
 
 
 class Bet(Struct, gc=False):
@@ -33,20 +39,47 @@ class Bet(Struct, gc=False):
             self.reused = max(self.reused, min(1.0, share))
 
 
+class _Tally(Struct, gc=False):
+    spans: float = 0.0
+    tokens: float = 0.0
+    """In the average span."""
+    reused: float = 0.0
+    """The share of its tokens, since those are what is billed."""
+    clock: int = 0
+    """How many spans its family had counted when it last faded."""
+
+    def fade(self, clock: int) -> None:
+        if self.spans > WEIGHT:
+            self.spans = max(WEIGHT, self.spans * (1 - 1 / MEMORY) ** (clock - self.clock))
+        self.clock = clock
+
+
 class Odds:
     def __init__(self) -> None:
-        self._counts: dict[Kind, tuple[float, float]] = {}
+        self._tallies: dict[Kind, tuple[_Tally, ...]] = {}
+        """Each kind's own comes last, after those of the wider kinds."""
 
     def chance(self, kind: Kind) -> float:
-        chance = FIRST_CHANCE
-        for length in range(2, len(kind) + 1):
-            reused, spans = self._counts.get(kind[:length], (0.0, 0.0))
-            chance = (reused + WEIGHT * chance) / (spans + WEIGHT)
+        tallies = self._tallies.get(kind) or self._add(kind)
+        chance, clock = FIRST_CHANCE, tallies[0].clock
+        for tally in tallies:
+            if tally.clock < clock:
+                tally.fade(clock)
+            chance += (tally.reused - chance) * tally.spans / (tally.spans + WEIGHT)
         return chance
 
     def count(self, bet: Bet) -> None:
         """Only once its lifetime has passed: counting reads as they come would favour them."""
-        kept = 1 - 1 / MEMORY
-        for length in range(2, len(bet.kind) + 1):
-            reused, spans = self._counts.get(bet.kind[:length], (0.0, 0.0))
-            self._counts[bet.kind[:length]] = kept * reused + bet.reused, kept * spans + 1
+        tallies = self._tallies.get(bet.kind) or self._add(bet.kind)
+        tokens, clock = bet.last_token - bet.first_token, tallies[0].clock + 1
+        for tally in tallies:
+            tally.fade(clock)
+            total = tally.spans * tally.tokens + tokens
+            tally.spans += 1
+            tally.tokens = total / tally.spans
+            tally.reused += (bet.reused - tally.reused) * tokens / total
+
+    def _add(self, kind: Kind) -> tuple[_Tally, ...]:
+        wider = (self._tallies.get(kind[:-1]) or self._add(kind[:-1])) if len(kind) > 2 else ()
+        tallies = self._tallies[kind] = (*wider, _Tally())
+        return tallies

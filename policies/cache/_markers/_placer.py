@@ -18,7 +18,8 @@ MODES: tuple[Mode, ...] = get_args(Mode)
 MOST_ACCOUNTS = 1024
 LOOK_BACK = 20
 _MOST_ENTRIES = 12
-_REMEMBERED_TTLS = 12
+_REMEMBERED_TTLS = 48
+"""So that a conversation that resumes after a long break is not taken for a one-off."""
 _SENT_BEFORE, _SHARED_START, _FIRST_TURN, _NEXT_TURN, _FORK = range(5)
 
 
@@ -82,7 +83,7 @@ class Placer:
         depth = _depth(account, track.bets, rules, live)
 
         lifetimes = account.lifetimes[bool(request.subagent)]
-        long = max((links for links, entry in ours.items() if entry[1] and rules.moves_tiers), default=0)
+        long = max([0] + [links for links, entry in ours.items() if entry[1]]) if rules.moves_tiers else 0
         may_be_long = rules.moves_tiers and terms.long_ttl is not None
         held = _learn_from(path, request, rules, account, now)
         own = _own_markers(request, rules)
@@ -189,10 +190,12 @@ def _turns(request: Request, path: Path) -> int:
 
 def _branches(request: Request, path: Path, rules: Rules) -> list[int]:
     """The first and the last point on its way at which prompts have parted."""
-    points = {end for track, _, end in path if end < len(track.chain)}
-    points.update(links for track, _, end in path for links in track.branches if links <= end)
-    usable = sorted(links for links in points if request.tokens[links - 1] >= rules.least_tokens)
-    return usable[:1] + usable[1:][-1:]
+    points = set()
+    for track, _, end in path:
+        for links in (*track.branches, end) if end < len(track.chain) else track.branches:
+            if links <= end and request.tokens[links - 1] >= rules.least_tokens:
+                points.add(links)
+    return sorted(points) if len(points) < 3 else [min(points), max(points)]
 
 
 def _bets(request: Request, rules: Rules, path: Path, track: Track, live: int) -> list[Bet]:
@@ -252,19 +255,23 @@ def _learn_from(path: Path, request: Request, rules: Rules, account: Account, no
 def _markers(request: Request, rules: Rules, needed: tuple[int, ...], branches: list[int]) -> list[int]:
     """A marker before the last costs nothing, so spare slots go to where a prompt may yet part."""
     spare = () if rules.anywhere else (*reversed(branches), *(request.markers or ())[:1], request.opening - 1)
-    points = dict.fromkeys(
+    points = [
         links
-        for links in (*needed, *spare)
+        for links in dict.fromkeys((*needed, *spare))
         if 0 < links <= needed[0] and request.tokens[links - 1] >= rules.least_tokens
-    )
-    return sorted(list(points)[: rules.slots])
+    ]
+    return sorted(points[: rules.slots])
 
 
 def _found(entries: Entries, markers: Sequence[int], rules: Rules) -> int:
     """The longest entry that one of these markers looks back to."""
     if rules.anywhere:
         return min(max(entries, default=0), _last(markers, 0))
-    return max((links for links in entries if any(0 <= at - links < LOOK_BACK for at in markers)), default=0)
+    for links in sorted(entries, reverse=True):
+        for at in markers:
+            if 0 <= at - links < LOOK_BACK:
+                return links
+    return 0
 
 
 def _after(
@@ -276,16 +283,22 @@ def _after(
     for links in filter(None, (read, *markers)):
         is_long = entries[links][1] if links in entries else links <= long and (links > read or was_long)
         after[links] = now + ((is_long and terms.long_ttl) or terms.lifetime), is_long
-    if len(after) <= _MOST_ENTRIES:
-        return after
-    return dict(sorted(after.items(), key=lambda each: (each[0] in markers, each[1]))[-_MOST_ENTRIES:])
+    if len(after) > _MOST_ENTRIES:
+        for links in sorted(after, key=after.__getitem__):
+            if links not in markers:
+                del after[links]
+                if len(after) == _MOST_ENTRIES:
+                    break
+    return after
 
 
 def _shares(tokens: Sequence[int], read: int, long: int, stored: int) -> tuple[float, float, float]:
-    def share(links: int) -> float:
-        return tokens[links - 1] / max(1, tokens[-1]) if links else 0.0
-
-    return share(read), share(long), share(stored)
+    total = tokens[-1] or 1
+    return (
+        tokens[read - 1] / total if read else 0.0,
+        tokens[long - 1] / total if long else 0.0,
+        tokens[stored - 1] / total if stored else 0.0,
+    )
 
 
 def _price(terms: CacheTerms, read: float, long: float, stored: float) -> float:
