@@ -14,6 +14,7 @@ from loadgen.replay.configure import MINUTE, busiest
 from loadgen.replay.options import Options
 from loadgen.replay.run import run_replay
 from loadgen.reports import Arm
+from loadgen.simulate._marking import Placed
 from loadgen.simulate.budgets import Limits
 from loadgen.simulate.run import Simulation
 from loadgen.simulate.workload import Arrival, Overrides, arrivals
@@ -32,9 +33,9 @@ class Waits(NamedTuple):
 class _TimedRun(Simulation):
     waits: list[float]
 
-    def _send(self, arrival: Arrival, now: float) -> None:
+    def _send(self, arrival: Arrival, placed: Placed | None, now: float) -> None:
         self.waits.append(now - arrival.row.at)
-        super()._send(arrival, now)
+        super()._send(arrival, placed, now)
 
 
 def main(

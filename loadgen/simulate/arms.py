@@ -1,7 +1,7 @@
 """Runs each policy on one trace."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from loadgen.simulate._marking import has_no_markers, takes_markers
 from loadgen.simulate._observed import calibrate
 from loadgen.simulate.budgets import Limits
 from loadgen.simulate.run import Simulation
-from loadgen.simulate.workload import DEFAULT_TERMS, Overrides, add_hints, arrivals
+from loadgen.simulate.workload import DEFAULT_TERMS, Arrival, Overrides, Workload, add_hints
 from loadgen.traces import Trace, with_one_offs
 from policies import warming
 from policies.cache._markers import Mode
@@ -37,10 +37,11 @@ class Conditions(Struct, frozen=True):
 
 def simulate_arm(trace: Trace, policy: str, conditions: Conditions) -> Arm:
     kind = _CLASSES.get(policy, Policy)  # An unknown name is refused by the warmer.
-    workload = arrivals(trace, conditions.overrides, long_ttl=kind.buys_long_ttl)
+    workload: Iterable[Arrival] = Workload(trace, conditions.overrides, long_ttl=kind.buys_long_ttl)
     if kind.buys_long_ttl and not any(arrival.request.lane.terms.long_ttl for arrival in workload):
-        return Arm(policy, not_measured=never_warms(policy, workload[0].request.lane.terms))
+        return Arm(policy, not_measured=never_warms(policy, next(iter(workload)).request.lane.terms))
     if conditions.hints:
+        workload = list(workload)
         add_hints(workload, conditions.hints, conditions.seed)
     if kind is Oracle:
         warmer = Warmer(Settings(), Oracle((arrival.row.at, arrival.request) for arrival in workload))

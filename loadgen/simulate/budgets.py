@@ -1,12 +1,14 @@
 """The gateway's side of the limits, and its ledger, on the virtual clock."""
 
 import math
+import operator
+from collections import deque
 
 from msgspec import Struct
 
 from policies.events import Headroom, Ledger
 from policies.limits._headroom import LimitState, headroom_within
-from policies.limits._ledger import DAY_SECONDS, ledger_charges, ledger_totals
+from policies.limits._ledger import DAY_SECONDS
 from policies.limits.meters import Charge, Claim, Limit, Meters, Reserve
 
 BURST_MARGIN = 0.2
@@ -78,21 +80,24 @@ def _milliseconds(seconds: float) -> int:
 
 
 class DayLedger:
-    """One scope's last day, in the same meters as the gateway's, but by the hour: this one and the last 23.
+    """One scope's last day, by the hour: this one and the last 23.
 
     The gateway's day slides in steps of 12 minutes, which changes about one refresh in 3,000.
     """
 
     def __init__(self) -> None:
-        self._meters = Meters()
+        self._hours: deque[tuple[float, tuple[int, int, int]]] = deque()
+        """Each hour that had an entry, with the totals as they were before it."""
+        self._totals = 0, 0, 0
 
     def add(self, now: float, *, real_spend: float = 0.0, warm_spend: float = 0.0, gain: float = 0.0) -> None:
-        self._post(Ledger(real_spend, warm_spend, gain), now)
+        real, warm, gained = self._totals
+        if not self._hours or self._hours[-1][0] < now // HOUR:
+            self._hours.append((now // HOUR, self._totals))
+        self._totals = real + round(real_spend), warm + round(warm_spend), gained + round(gain)
 
     def read(self, now: float) -> Ledger:
-        return self._post(Ledger(), now)
-
-    def _post(self, entry: Ledger, now: float) -> Ledger:
-        this_hour = _milliseconds(now // HOUR * HOUR)
-        charges = ledger_charges("", _milliseconds(DAY_SECONDS - HOUR), entry)
-        return ledger_totals(self._meters.apply(charge, this_hour) for charge in charges)
+        while self._hours and self._hours[0][0] <= (now - DAY_SECONDS) // HOUR:
+            self._hours.popleft()
+        before = self._hours[0][1] if self._hours else self._totals
+        return Ledger(*map(operator.sub, self._totals, before))

@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from itertools import count
 
 from loadgen.provider.limiter import make_limiter
@@ -33,6 +34,9 @@ class Simulation:
     ) -> None:
         self._marking = None if markers == "keep" else Marking(markers, warmer, minimums=minimums)
         self._warmer = warmer
+        self._is_warming = warmer.policy.warms and warmer.policy.holds_prompts
+        """If not, nothing that the warmer would learn can change the bill, so it is told nothing."""
+        self._is_limited = bool(limits.rpm or limits.tpm)
         self._tally = ArmTally(policy)
         self._budgets = SimulatedBudgets(limits)
         self._limiters = [make_limiter("window", limit or math.inf) for limit in (limits.rpm, limits.tpm)]
@@ -43,20 +47,24 @@ class Simulation:
         self._prices: dict[Lane, float | None] = {}
         self._queue: deque[tuple[Arrival, Placed | None]] = deque()
         self._retry_at = math.inf
-        self._replies: list[tuple[float, int, Visit, Usage, Placed | None]] = []
+        self._replies: list[tuple[float, int, Lane, Visit | None, Usage, Placed | None]] = []
         self._order = count()
         self._warms = self._useful_warms = 0
 
-    def play(self, workload: list[Arrival], *, complete: bool) -> Arm:
-        """Refreshes run on past the end of a complete trace, and stop at the last row of any other."""
-        ttls = {arrival.request.lane.terms.ttl for arrival in workload}
-        tick = min(timing(ttl).tick for ttl in ttls if ttl)
-        last_tick = math.inf if complete else workload[-1].row.at
-        pending = deque(workload)
+    def play(self, workload: Iterable[Arrival], *, complete: bool) -> Arm:
+        """Refreshes run on past the end of a complete trace, and stop at the last row of any other.
+
+        `workload` is gone through twice.
+        """
+        last_by_ttl = {arrival.request.lane.terms.ttl: arrival.row.at for arrival in workload}
+        tick = min(timing(ttl).tick for ttl in last_by_ttl if ttl)
+        last_tick = math.inf if complete else max(last_by_ttl.values())
+        pending = iter(workload)
+        coming = next(pending, None)
         now = 0.0
         while True:
             reply_at = self._replies[0][0] if self._replies else math.inf
-            arrival_at = pending[0].row.at if pending else math.inf
+            arrival_at = coming.row.at if coming else math.inf
             due = self._warmer.next_tick()
             tick_at = max(now, math.ceil(due / tick) * tick) if due < last_tick else math.inf
             now = min(reply_at, self._retry_at, arrival_at, tick_at)
@@ -66,18 +74,22 @@ class Simulation:
                 self._finish(now)
             elif now == self._retry_at:
                 self._admit(now)
-            elif now == arrival_at:
-                self._queue.append(self._marked(pending.popleft(), now))
-                if len(self._queue) == 1:
-                    self._admit(now)
+            elif coming and now == arrival_at:
+                self._arrive(coming, now)
+                coming = next(pending, None)
             else:
                 self._tick(now := max(now, due))
 
-    def _marked(self, arrival: Arrival, now: float) -> tuple[Arrival, Placed | None]:
+    def _arrive(self, arrival: Arrival, now: float) -> None:
         placed = self._marking.place(arrival, now) if self._marking else None
         if placed and placed.placement.is_applied:
-            return Arrival(arrival.row, placed.request), placed
-        return arrival, placed
+            arrival = Arrival(arrival.row, placed.request)
+        if not self._is_limited:
+            self._send(arrival, placed, now)
+            return
+        self._queue.append((arrival, placed))
+        if len(self._queue) == 1:
+            self._admit(now)
 
     def _admit(self, now: float) -> None:
         """First come, first served, and a request that cannot go by its deadline fails."""
@@ -122,26 +134,29 @@ class Simulation:
 
         usage = use(self._cache)
         usage.output_tokens, usage.stop = row.output_tokens, row.stop
-        rescued = 0
-        if self._warmer.policy.warms:
+        rescued, visit = 0, None
+        if self._is_warming:
+            visit = self._warmer.started(request, now)
             unwarmed = use(self._unwarmed_cache)
             rescued = (usage.read_tokens or 0) - (unwarmed.read_tokens or 0)
         price = self._prices[request.lane] = arrival.price
         self._tally.request(
             now, usage, request.lane.terms, rescued_tokens=rescued, usd_per_million_tokens=price
         )
-        visit = self._warmer.started(request, now)
-        heapq.heappush(self._replies, (now + row.duration, next(self._order), visit, usage, placed))
+        if visit or placed:
+            reply = now + row.duration, next(self._order), request.lane, visit, usage, placed
+            heapq.heappush(self._replies, reply)
 
     def _finish(self, now: float) -> None:
-        _, _, visit, usage, placed = heapq.heappop(self._replies)
-        lane = visit.request.lane
-        credit = self._warmer.finished(visit, usage, now, ok=True)
-        self._useful_warms += credit.warms
+        _, _, lane, visit, usage, placed = heapq.heappop(self._replies)
+        cost, gain = usage.cost(lane.terms), 0.0
+        if visit:
+            credit = self._warmer.finished(visit, usage, now, ok=True)
+            self._useful_warms += credit.warms
+            gain = credit.value
+            self._ledgers[lane.scope].add(now, real_spend=cost * lane.weight, gain=gain * lane.weight)
         if placed and self._marking:
-            self._marking.placer.settled(placed.placement, usage, usage.cost(lane.terms), credit.value)
-        spend, gain = usage.cost(lane.terms) * lane.weight, credit.value * lane.weight
-        self._ledgers[lane.scope].add(now, real_spend=spend, gain=gain)
+            self._marking.placer.settled(placed.placement, usage, cost, gain)
 
     def _tick(self, now: float) -> None:
         for warm in self._warmer.refreshes(

@@ -1,7 +1,7 @@
 """Turns a trace into what a gateway would tell the policies, and nothing that it could not know."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -60,21 +60,28 @@ class Overrides(Struct, frozen=True):
 
 
 def arrivals(trace: Trace, overrides: Overrides, *, long_ttl: bool = False) -> list[Arrival]:
-    lanes: dict[tuple[str, str, CacheTerms], Lane] = {}
-    made = []
-    for row in trace.requests:
+    return list(Workload(trace, overrides, long_ttl=long_ttl))
+
+
+class Workload:
+    """Makes a trace's arrivals afresh on each pass, so that a long trace is not held twice."""
+
+    def __init__(self, trace: Trace, overrides: Overrides, *, long_ttl: bool = False) -> None:
+        self._trace = trace
+        self._overrides = overrides
+        self._long_ttl = long_ttl
+        self._lanes: dict[tuple[str, str, CacheTerms], Lane] = {}
+
+    def __iter__(self) -> Iterator[Arrival]:
+        return map(self._arrival, self._trace.requests)
+
+    def _arrival(self, row: TraceRequest) -> Arrival:
         seen = row.recorded
         key = (seen.scope, row.model, seen.terms) if seen else ("", row.model, DEFAULT_TERMS)
-        if (lane := lanes.get(key)) is None:
-            terms = overrides.apply(key[2])
-            lane = lanes[key] = Lane(
-                key[0],
-                key[0],
-                row.model,
-                "",
-                long_terms(terms) if long_ttl else terms,
-                weight_of(price_of(row)),
-            )
+        if (lane := self._lanes.get(key)) is None:
+            terms = self._overrides.apply(key[2])
+            terms = long_terms(terms) if self._long_ttl else terms
+            lane = self._lanes[key] = Lane(key[0], key[0], row.model, "", terms, weight_of(price_of(row)))
         prompt = TracePrompt(row.tokens, row.markers, row.input_tokens * BYTES_PER_TOKEN)
         request = Request(lane, row.chain, row.tokens, row.opening, prompt, row.markers)
         if seen:
@@ -82,8 +89,7 @@ def arrivals(trace: Trace, overrides: Overrides, *, long_ttl: bool = False) -> l
             request.run, request.subagent = seen.run, seen.subagent
         if row.api == "embeddings" or (seen and not seen.warmable):
             request.prompt = None
-        made.append(Arrival(row, request))
-    return made
+        return Arrival(row, request)
 
 
 def add_hints(workload: list[Arrival], share: float, seed: int) -> None:

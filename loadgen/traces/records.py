@@ -51,13 +51,13 @@ def records(name: str, stream: IO[bytes]) -> Iterator[Record]:
 
 def _lines(name: str, stream: IO[bytes]) -> Iterator[Record]:
     # A byte that is not UTF-8 passes here, and is refused with its line by the reader that needs it.
-    text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+    text = io.TextIOWrapper(stream, encoding="utf-8", errors="surrogateescape")
     number = last_filled = 0
     while line := text.readline(limits.MAX_RECORD_CHARACTERS + 1):
         number += 1
         if len(line) > limits.MAX_RECORD_CHARACTERS:
             raise BadInput(f"{name}:{number}: the line is {_TOO_LONG}")
-        line = line.removeprefix("\ufeff")  # Each of several joined files may have its mark.
+        line = line.removeprefix("\ufeff")  # Each of several joined files may have a byte order mark.
         if line and not line.isspace():
             last_filled = number
             yield number, line

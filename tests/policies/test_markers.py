@@ -92,8 +92,10 @@ def test_a_rare_kind_that_is_always_read_again_is_still_written():
 def test_a_conversation_that_resumes_after_hours_is_not_taken_for_a_one_off():
     world, parts = World(), [("system", 3000), ("first", 500)]
     world.send(parts)
-    assert world.one_offs(500)[-1].write_tokens == 0
-    assert world.send([*parts, ("second", 500)]).write_tokens == 4000
+    world.one_offs(500)
+    assert not world.last.markers
+    world.send([*parts, ("second", 500)])
+    assert 3 in world.last.markers
 
 
 def test_agents_that_start_together_are_all_written():

@@ -10,11 +10,11 @@ from gateway.errors import BadInput
 from gateway.recording import FORMAT, VERSION, Header, Row
 from loadgen.scenarios.cli import generate
 from loadgen.simulate.arms import Conditions, simulate_arm
-from loadgen.simulate.budgets import Limits
+from loadgen.simulate.budgets import DayLedger, Limits
 from loadgen.simulate.cli import simulate
 from loadgen.simulate.workload import Overrides
 from loadgen.traces import read_trace
-from policies.events import CacheTerms
+from policies.events import CacheTerms, Ledger
 
 TRACES = Path(__file__).parents[4] / "shared" / "traces"
 needs_traces = pytest.mark.skipif(
@@ -52,6 +52,18 @@ def chat(tmp_path_factory):
     path = tmp_path_factory.mktemp("chat") / "chat.jsonl"
     generate(["chat"], path)
     return path
+
+
+def test_the_ledger_holds_this_hour_and_the_last_23():
+    ledger, hour = DayLedger(), 3600
+    ledger.add(0.9 * hour, real_spend=100)
+    ledger.add(1.1 * hour, real_spend=20, warm_spend=3)
+    ledger.add(1.2 * hour, gain=7)
+    assert ledger.read(23.9 * hour) == Ledger(120, 3, 7)
+    assert ledger.read(24 * hour) == Ledger(20, 3, 7)
+    assert ledger.read(25 * hour) == Ledger()
+    ledger.add(90 * hour, real_spend=5)
+    assert ledger.read(90 * hour) == Ledger(5, 0, 0)
 
 
 def test_a_small_trace_costs_what_it_does_by_hand(run, one_return):
