@@ -1,37 +1,22 @@
 """Sends a paced trace through some routers in turn, and reads what the engines behind them prefilled."""
 
+import asyncio
 import itertools
+import os
 import secrets
-import statistics
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack, aclosing
-from typing import NamedTuple
 
 from bench.engines.launch import scrape
+from bench.queue.outcomes import Outcome
 from loadgen.replay.bodies import Bodies, Json, Outgoing
 from loadgen.replay.clients import AiohttpSender
 from loadgen.replay.options import Options
 from loadgen.replay.sending import send_trace
 from loadgen.traces import Trace
 
-
-class Outcome(NamedTuple):
-    """Seconds are the trace's."""
-
-    first_tokens: list[float]
-    failures: int
-    prefilled: float
-    """By the engines' own counters."""
-    seconds: float
-
-    @property
-    def mean(self) -> float:
-        return statistics.fmean(self.first_tokens)
-
-    @property
-    def p99(self) -> float:
-        return statistics.quantiles(self.first_tokens, n=100, method="inclusive")[-1]
+_COUNTER_LAG_SECONDS = 0.5
 
 
 class _InTurn:
@@ -47,28 +32,51 @@ class _InTurn:
         pass
 
 
-async def _prefilled(engines: Sequence[str]) -> float:
+async def prefilled(engines: Sequence[str]) -> float:
     total = 0.0
     for url in engines:
         counters = await scrape(f"{url}/metrics")
-        for name, cached in (("vllm", "prompt_tokens_cached_total"), ("sglang", "cached_tokens_total")):
-            total += counters.get(f"{name}:prompt_tokens_total", 0) - counters.get(f"{name}:{cached}", 0)
+        if "sglang:prompt_tokens_total" in counters:
+            # It has no count of cached tokens until the first hit.
+            total += counters["sglang:prompt_tokens_total"] - counters.get("sglang:cached_tokens_total", 0)
+        else:
+            total += counters["vllm:prompt_tokens_total"] - counters["vllm:prompt_tokens_cached_total"]
     return total
 
 
 async def drive(
-    trace: Trace, options: Options, routers: Sequence[str], engines: Sequence[str], *, simulated: bool
+    trace: Trace,
+    options: Options,
+    routers: Sequence[str],
+    engines: Sequence[str],
+    *,
+    simulated: bool,
+    salt: str | None = None,
 ) -> Outcome:
-    """Each call has text of its own, so it finds nothing cached from the last."""
-    bodies, salt = Bodies(trace.requests, options, simulated=simulated), secrets.token_hex(8)
-    before, started = await _prefilled(engines), time.monotonic()
+    """Without a `salt`, each call has text of its own, so it finds nothing cached from the last."""
+    bodies, text = Bodies(trace.requests, options, simulated=simulated), salt or secrets.token_hex(8)
+    before, started = await prefilled(engines), time.monotonic()
     async with AsyncExitStack() as stack:
         senders = [await stack.enter_async_context(aclosing(AiohttpSender(url, None))) for url in routers]
         results = await send_trace(
-            trace.requests, lambda number: bodies.build(number, salt), _InTurn(senders), options, (), bool
+            trace.requests, lambda number: bodies.build(number, text), _InTurn(senders), options, (), bool
         )
-    seconds = (time.monotonic() - started) * options.speed
-    first_tokens = [each.first_token * options.speed for each in results if each.first_token is not None]
+    seconds = time.monotonic() - started
+    first_tokens = [each.first_token for each in results if each.first_token is not None]
+    if not first_tokens:
+        raise RuntimeError(f"no request was answered: {results[0].error}")
+    await asyncio.sleep(_COUNTER_LAG_SECONDS)
+    usages = [each.usage for each in results if each.usage]
     return Outcome(
-        first_tokens, len(results) - len(first_tokens), await _prefilled(engines) - before, seconds
+        first_tokens,
+        failures=len(results) - len(first_tokens),
+        seconds=seconds,
+        prefilled=await prefilled(engines) - before,
+        input_tokens=sum(usage.input_tokens for usage in usages),
+        read_tokens=sum(usage.read_tokens or 0 for usage in usages),
+        load=os.getloadavg()[0],
     )
+
+
+async def steps_sent(gateways: Sequence[str]) -> int:
+    return round(sum([(await scrape(f"{url}/metrics")).get("warmgate_steps_total", 0) for url in gateways]))

@@ -1,138 +1,273 @@
-"""The queue in front of a real engine.
+"""The queue, steps and refills in front of real engines.
 
-bench/engines/setup.sh all && python -m bench.queue.engines agent-sessions.tar.xz vllm
+bench/engines/setup.sh all && python -m bench.queue.engines agent-sessions.tar.xz
 """
 
 import asyncio
-import os
+import secrets
 import statistics
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import typer
 
-from bench.engines.launch import MODEL, RESULTS, Engine, isolate, warm_up
-from bench.queue.drive import Outcome, drive
-from bench.queue.sessions import part_of
-from bench.tables import markdown, progress
-from gateway.errors import run_command
+from bench.engines.launch import MODEL, Engine, isolate, warm_up
+from bench.queue import workloads
+from bench.queue.drive import drive, prefilled, steps_sent
+from bench.queue.outcomes import RESULTS, Outcome, Outcomes, spread
+from bench.tables import markdown, progress, verdict
+from gateway.errors import BadInput, run_command
 from loadgen.replay.options import Options
-from loadgen.replay.processes import run_gateway
-from loadgen.traces import Trace, TraceRequest, read_trace
+from loadgen.replay.processes import Server, run_gateway
+from loadgen.traces import Trace, read_trace
 
-SESSIONS_SCALE = 1 / 128
-POOLS: dict[str, dict[str, object]] = {
-    "`arrival`": {"queue": "arrival"},
-    "`cache-aware`, no steps": {"queue_step_seconds": 0},
-    "`cache-aware`": {},
+_QUIET_SECONDS = 15.0
+"""Refills are over when the engine has prefilled nothing for this long."""
+_MOST_QUIET_SPELLS = 20
+
+
+class Setup(NamedTuple):
+    recipe: str
+    flags: str
+    arms: Mapping[str, Sequence[str]]
+    """By workload."""
+    engine_priority: str = "off"
+
+
+SETUPS = {
+    "vllm": Setup(
+        "vllm",
+        "",
+        {
+            "sessions": ("arrival", "cache-aware"),
+            "long": ("no-steps", "cache-aware"),
+            "short": ("arrival", "cache-aware"),
+            "restart": ("demand-only", "learned"),
+        },
+    ),
+    "sglang-lpm": Setup("sglang", "--schedule-policy lpm", {"sessions": ("arrival", "cache-aware")}),
+    # As in deploy/engines/sglang.sh. Priorities rule out `lpm`.
+    "sglang-priority": Setup(
+        "sglang",
+        "--enable-priority-scheduling --default-priority-value 0",
+        {"sessions": ("cache-aware",)},
+        engine_priority="native",
+    ),
 }
-_OWN_ORDER = {"sglang": ["--schedule-policy", "lpm"]}
-
-
-class Workload(NamedTuple):
-    trace: Trace
-    scale: float
-    max_output: int
-    pools: Sequence[str]
-
-
-def _request(
-    at: float, links: Sequence[int], sizes: Sequence[int], thread: str | None = None
-) -> TraceRequest:
-    return TraceRequest(at, sizes[-1], 4, links, sizes, 1, thread=(thread, "") if thread else None)
-
-
-def sessions(whole: Trace, seed: int) -> Workload:
-    """Their histories add up to about twice the cache."""
-    trace = part_of(whole, sessions=12, turns=6, largest=100_000, longest_pause=5, spacing=2, seed=seed)
-    return Workload(trace, SESSIONS_SCALE, 2, ("`arrival`", "`cache-aware`"))
-
-
-def long_prompts(_: Trace, seed: int) -> Workload:
-    """Two conversations that stay cached, and three one-off prompts that take about 10 s each."""
-    turns = [
-        _request(
-            3.0 * turn + chat,
-            range(1000 * chat, 1000 * chat + turn + 1),
-            range(96, 97 + 4 * turn, 4),
-            f"{chat}",
-        )
-        for chat in (1, 2)
-        for turn in range(24)
-    ]
-    one_offs = [_request(at + seed, [at], [1400]) for at in (20, 45, 70)]
-    requests = sorted([*turns, *one_offs], key=lambda request: request.at)
-    return Workload(Trace("long prompts", "generated", requests, False), 1, 1, tuple(POOLS))
-
-
-def short_requests(_: Trace, seed: int) -> Workload:
-    """32 clients, each of which sends its next unrelated request as soon as it has a reply."""
-    requests = [_request(0.0, [number], [24], f"{number % 32}") for number in range(128)]
-    return Workload(Trace("short", "generated", requests, False), 1, 4, ("`arrival`", "`cache-aware`"))
-
-
-WORKLOADS: dict[str, Callable[[Trace, int], Workload]] = {
-    "sessions": sessions,
-    "long": long_prompts,
-    "short": short_requests,
+POOLS: dict[str, dict[str, object]] = {"arrival": {"queue": "arrival"}, "no-steps": {"queue_step_seconds": 0}}
+WORKLOADS: dict[str, Callable[[Trace, int, bool], workloads.Workload]] = {
+    "sessions": workloads.sessions,
+    "long": workloads.long_prompts,
+    "short": workloads.short_requests,
 }
+KINDS = (*WORKLOADS, "restart")
 
 
-async def _run(engine: Engine, workload: Workload, pool: str, folder: Path) -> Outcome:
-    upstream = {"urls": [engine.url], "kind": engine.recipe.kind, "pool": POOLS[pool]}
+class Case(NamedTuple):
+    setup: str
+    workload: str
+    arm: str
+
+
+class Run(NamedTuple):
+    case: Case
+    seed: int
+
+    @property
+    def name(self) -> str:
+        return "_".join((*self.case, str(self.seed)))
+
+
+def plan(setup: str, kinds: Sequence[str], runs: int) -> Iterator[Run]:
+    """Arms take turns to go first, so that a drift in the machine's speed favours neither."""
+    for kind, arms in SETUPS[setup].arms.items():
+        for seed in range(0 if kind not in kinds else 1 if kind == "restart" else runs):
+            for arm in arms[:: -1 if seed % 2 else 1]:
+                yield Run(Case(setup, kind, arm), seed)
+
+
+def _gateway(engine: Engine, run: Run, folder: Path) -> AbstractAsyncContextManager[Server]:
+    setup, _, arm = run.case
+    upstream = {
+        "urls": [engine.url],
+        "kind": engine.recipe.kind,
+        "engine_priority": SETUPS[setup].engine_priority,
+        "pool": POOLS.get(arm, {}),
+    }
+    (logs := folder / run.name).mkdir(exist_ok=True)
+    policy = "learned" if arm == "learned" else "demand-only"
+    return run_gateway({"policy": policy, "upstreams": [upstream]}, logs)
+
+
+async def _send(
+    work: workloads.Workload, gateway: Server, engine: Engine, salt: str | None = None
+) -> Outcome:
     options = Options(
-        kind="vllm", model=MODEL, scale=workload.scale, max_output=workload.max_output, paced=True
+        kind="vllm", model=MODEL, scale=work.scale, speed=work.speed, max_output=work.max_output, paced=True
     )
-    async with run_gateway({"policy": "demand-only", "upstreams": [upstream]}, folder) as gateway:
-        return await drive(workload.trace, options, [gateway.url], [engine.url], simulated=False)
+    return await drive(work.trace, options, [gateway.url], [engine.url], simulated=False, salt=salt)
 
 
-def _spread(values: Sequence[float], form: str) -> str:
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+async def _restart(engine: Engine, runs: Sequence[Run], saved: Outcomes) -> None:
+    """One restart serves every arm, each with a gateway and hot prefixes of its own."""
+    async with AsyncExitStack() as stack:
+        gateways = {run: await stack.enter_async_context(_gateway(engine, run, saved.folder)) for run in runs}
+        salts = {run: secrets.token_hex(8) for run in runs}
+        for run, gateway in gateways.items():
+            await _send(workloads.hot_questions(range(3)), gateway, engine, salts[run])
+        await engine.restart()
+        await warm_up(engine)
+        for _ in range(_MOST_QUIET_SPELLS):
+            before = await prefilled([engine.url])
+            await asyncio.sleep(_QUIET_SECONDS)
+            if await prefilled([engine.url]) == before:
+                break
+        for run, gateway in gateways.items():
+            saved[run.name] = await _send(workloads.hot_questions(range(3, 4)), gateway, engine, salts[run])
 
 
-def _row(outcomes: Sequence[Outcome]) -> list[str]:
-    return [
-        _spread([each.prefilled for each in outcomes], ",.0f"),
-        _spread([each.mean for each in outcomes], ".1f"),
-        _spread([max(each.first_tokens) for each in outcomes], ".0f"),
-        _spread([len(each.first_tokens) / each.seconds for each in outcomes], ".2f"),
-        str(sum(each.failures for each in outcomes)),
-    ]
-
-
-async def _measure(whole: Trace, name: str, workloads: Sequence[str], runs: int) -> None:
-    folder, rows = RESULTS / f"queue-{name}", []
-    engine = Engine(name, folder)
-    engine.recipe.command += _OWN_ORDER.get(name, [])
+async def _measure(setup: str, runs: Sequence[Run], whole: Trace, smoke: bool, saved: Outcomes) -> None:
+    engine = Engine(SETUPS[setup].recipe, saved.folder / setup)
+    engine.recipe.command += SETUPS[setup].flags.split()
+    progress(f"Starting {setup}: {engine.versions()}")
     async with engine:
         await warm_up(engine)
-        for kind in workloads:
-            outcomes: dict[str, list[Outcome]] = {}
-            for seed in range(runs):
-                workload = WORKLOADS[kind](whole, seed)
-                # Whichever goes first meets the emptier cache, so they take turns.
-                for pool in workload.pools[:: -1 if seed % 2 else 1]:
-                    outcomes.setdefault(pool, []).append(await _run(engine, workload, pool, folder))
-                    progress(f"{kind}, run {seed + 1}, {pool}: {_row(outcomes[pool][-1:])}")
-            rows += [[kind, pool, *_row(each)] for pool, each in outcomes.items()]
-    header = [
-        "traffic",
-        "queue",
+        for run in (run for run in runs if run.case.workload in WORKLOADS):
+            async with _gateway(engine, run, saved.folder) as gateway:
+                await _send(workloads.primer(), gateway, engine)
+                outcome = await _send(WORKLOADS[run.case.workload](whole, run.seed, smoke), gateway, engine)
+                outcome.steps = await steps_sent([gateway.url])
+            saved[run.name] = outcome
+            progress(f"{run.name}, in {outcome.seconds:.0f} s: {' | '.join(_cells([outcome]))}")
+        if restarts := [run for run in runs if run.case.workload == "restart"]:
+            await _restart(engine, restarts, saved)
+
+
+_COLUMNS = {
+    "prefilled": ("prefilled", ",.0f"),
+    "cached": ("hit_rate", ".0%"),
+    "mean first token, s": ("mean", ".2f"),
+    "longest, s": ("longest", ".1f"),
+    "requests a second": ("throughput", ".2f"),
+    "steps": ("steps", ".0f"),
+    "failed": ("failures", ".0f"),
+    "load average": ("load", ".1f"),
+}
+
+
+def _cells(outcomes: Sequence[Outcome]) -> list[str]:
+    return [spread([getattr(each, field) for each in outcomes], form) for field, form in _COLUMNS.values()]
+
+
+class Comparison(NamedTuple):
+    what: str
+    ours: Case
+    baseline: Case
+    figure: str
+    is_met: Callable[[float], bool] | None = None
+    """Given the change in the figure."""
+    target: str = ""
+
+
+_OURS, _ARRIVAL = ("sessions", "cache-aware"), ("sessions", "arrival")
+COMPARISONS = (
+    Comparison(
+        "vLLM, tokens prefilled against `arrival`",
+        Case("vllm", *_OURS),
+        Case("vllm", *_ARRIVAL),
         "prefilled",
-        "mean first token, s",
-        "longest, s",
-        "requests a second",
-        "failed",
-    ]
-    print(markdown(header, rows))
-    print(f"{engine.versions()}; medians and ranges of {runs} runs; load average {os.getloadavg()[2]:.1f}.")
+        lambda change: change <= -0.25,
+        "25% fewer",
+    ),
+    Comparison(
+        "vLLM, mean first token against no steps",
+        Case("vllm", "long", "cache-aware"),
+        Case("vllm", "long", "no-steps"),
+        "mean",
+        lambda change: change < 0,
+        "sooner",
+    ),
+    Comparison(
+        "vLLM, short requests a second against `arrival`",
+        Case("vllm", "short", "cache-aware"),
+        Case("vllm", "short", "arrival"),
+        "throughput",
+        lambda change: change >= -0.05,
+        "at most 5% fewer",
+    ),
+    Comparison(
+        "vLLM, tokens that hot requests prefill after a restart, `learned` against `demand-only`",
+        Case("vllm", "restart", "learned"),
+        Case("vllm", "restart", "demand-only"),
+        "prefilled",
+        lambda change: change <= -0.7,
+        "70% fewer",
+    ),
+    *(
+        Comparison(
+            f"SGLang with {order} and our queue, {name} against `lpm` alone",
+            Case(setup, *_OURS),
+            Case("sglang-lpm", *_ARRIVAL),
+            figure,
+        )
+        for setup, order in (("sglang-lpm", "`lpm`"), ("sglang-priority", "priorities"))
+        for figure, name in (("prefilled", "tokens prefilled"), ("mean", "mean first token"))
+    ),
+)
 
 
-def main(agent_sessions: Path, engine: str, workloads: str = ",".join(WORKLOADS), runs: int = 3) -> None:
+def verdicts(outcomes: Mapping[Case, Mapping[int, Outcome]]) -> Iterator[str]:
+    """Runs are paired by their seed, and a target is judged on their sum."""
+    for what, case, baseline, figure, is_met, target in COMPARISONS:
+        ours, theirs = outcomes.get(case, {}), outcomes.get(baseline, {})
+        if not (seeds := sorted(ours.keys() & theirs.keys())):
+            continue
+        new, old = ([getattr(arm[seed], figure) for seed in seeds] for arm in (ours, theirs))
+        change = statistics.fmean(new) / statistics.fmean(old) - 1
+        each = ", ".join(f"{one / other - 1:+.0%}" for one, other in zip(new, old, strict=True))
+        line = f"{what}: {change:+.1%} (by run: {each})."
+        if is_met:
+            failed = any(arm[seed].failures for arm in (ours, theirs) for seed in seeds)
+            untried = baseline.arm == "no-steps" and not all(ours[seed].steps for seed in seeds)
+            line += f" Target: {target}: {verdict(None if failed or untried else is_met(change))}."
+        yield line
+
+
+def main(
+    agent_sessions: Path,
+    setups: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(SETUPS)}.")] = None,
+    only: Annotated[str, typer.Option(help=f"Of {', '.join(KINDS)}.")] = ",".join(KINDS),
+    runs: Annotated[int, typer.Option(min=1)] = 3,
+    smoke: Annotated[bool, typer.Option(help="One tiny run of each, to show only that it works.")] = False,
+    resume: Annotated[bool, typer.Option(help="Keep the runs that already have a result.")] = False,
+    results: Path = RESULTS,
+) -> None:
+    for given, known in (setups or (), SETUPS), (only.split(","), KINDS):
+        if unknown := set(given) - set(known):
+            raise BadInput(f"unknown {unknown.pop()!r}: choose from {', '.join(known)}")
     isolate()
-    asyncio.run(_measure(read_trace(agent_sessions), engine, workloads.split(","), runs))
+    whole = read_trace(agent_sessions)
+    saved = Outcomes(results.resolve() / ("engines-smoke" if smoke else "engines"), resume=resume)
+    outcomes: dict[Case, dict[int, Outcome]] = {}
+    failed = False
+    for setup in setups or SETUPS:
+        planned = list(plan(setup, only.split(","), 1 if smoke else runs))
+        try:
+            if left := [run for run in planned if run.name not in saved]:
+                asyncio.run(_measure(setup, left, whole, smoke, saved))
+        except Exception:  # One engine's failure must not cost the others' results.
+            traceback.print_exc()
+            failed = True
+        for run in (run for run in planned if run.name in saved):
+            outcomes.setdefault(run.case, {})[run.seed] = saved[run.name]
+    rows = [[*case, str(len(each)), *_cells(list(each.values()))] for case, each in outcomes.items()]
+    print(markdown(["engine", "traffic", "arm", "runs", *_COLUMNS], rows))
+    print("Real engines. A cell gives the median and the range of the runs.")
+    print(*(["A smoke run gives no verdict."] if smoke else verdicts(outcomes)), sep="\n")
+    raise typer.Exit(failed)
 
 
 if __name__ == "__main__":

@@ -3,19 +3,21 @@
 bench/engines/setup.sh smg && python -m bench.queue.sockets agent-sessions.tar.xz
 """
 
-import os
 import tempfile
+from collections.abc import Iterator, Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import Annotated, NamedTuple
 
 import typer
 import uvloop
 
-from bench.queue.drive import Outcome, drive
+from bench.queue.drive import drive, steps_sent
+from bench.queue.outcomes import RESULTS, Outcome, Outcomes
 from bench.queue.sessions import part_of
-from bench.servers import run_redis, run_smg
-from bench.tables import markdown, progress
-from gateway.errors import run_command
+from bench.servers import is_installed, run_redis, run_smg
+from bench.tables import markdown, progress, verdict
+from gateway.errors import BadInput, run_command
 from loadgen.provider.settings import Settings
 from loadgen.replay.options import Options
 from loadgen.replay.processes import run_gateway, run_provider
@@ -24,15 +26,21 @@ from loadgen.traces import Trace, read_trace
 REPLICAS, CACHE_TOKENS, PREFILL_RATE = 3, 1_000_000, 6_000
 SCALE = 1 / 16
 """Prompts, caches and the prefill rate all shrink by this, which keeps the queues and spares the CPU."""
-ARMS = {
-    "one": ("one gateway", 1, "cache-aware"),
-    "three": ("three gateways", 3, "cache-aware"),
-    "arrival": ("one gateway, `arrival`", 1, "arrival"),
-    "smg": ("smg, `cache_aware`", 0, ""),
-}
+LEAST_GAIN = 3
 
 
-async def _arm(trace: Trace, gateways: int, queue: str, speed: float, folder: Path) -> Outcome:
+class Router(NamedTuple):
+    label: str
+    gateways: int
+    queue: str = "cache-aware"
+
+
+OURS = {"one": Router("one gateway", 1), "three": Router("three gateways", 3)}
+RIVALS = {"arrival": Router("one gateway, `arrival`", 1, "arrival"), "smg": Router("smg, `cache_aware`", 0)}
+ARMS = OURS | RIVALS
+
+
+async def _measure(trace: Trace, router: Router, speed: float, folder: Path) -> Outcome:
     settings = Settings(
         dialect="engine",
         cache_tokens=int(CACHE_TOKENS * SCALE),
@@ -44,31 +52,78 @@ async def _arm(trace: Trace, gateways: int, queue: str, speed: float, folder: Pa
     options = Options(kind="vllm", model="simulated", speed=speed, scale=SCALE, max_output=4, paced=True)
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        engines = [(await enter(run_provider(settings, folder))).url for _ in range(REPLICAS)]
-        routers = [] if gateways else [(await enter(run_smg(engines, folder))).url]
+
+        def own_folder() -> Path:
+            return Path(tempfile.mkdtemp(dir=folder))
+
+        engines = [(await enter(run_provider(settings, own_folder()))).url for _ in range(REPLICAS)]
         config = {
             "policy": "demand-only",
             "time_scale": speed,
             "log_level": "warning",
-            "redis": (await enter(run_redis(folder))).url if gateways > 1 else None,
-            "upstreams": [{"kind": "vllm", "urls": engines, "pool": {"queue": queue}}],
+            "redis": (await enter(run_redis(folder))).url if router.gateways > 1 else None,
+            "upstreams": [{"kind": "vllm", "urls": engines, "pool": {"queue": router.queue}}],
         }
-        routers += [(await enter(run_gateway(config, folder))).url for _ in range(gateways)]
-        return await drive(trace, options, routers, engines, simulated=True)
+        gateways = [(await enter(run_gateway(config, own_folder()))).url for _ in range(router.gateways)]
+        routers = gateways or [(await enter(run_smg(engines, folder))).url]
+        outcome = await drive(trace, options, routers, engines, simulated=True)
+        outcome.steps = await steps_sent(gateways)
+        return outcome
 
 
-def main(agent_sessions: Path, speed: float = 40.0, seed: int = 0, arms: str = ",".join(ARMS)) -> None:
+def _row(name: str, outcome: Outcome, speed: float) -> list[str]:
+    return [
+        ARMS[name].label,
+        *(f"{seconds * speed:.1f} s" for seconds in (outcome.mean, outcome.p99, outcome.longest)),
+        f"{outcome.prefilled / SCALE / 1e6:.1f}M",
+        str(outcome.steps),
+        str(outcome.failures),
+        f"{outcome.load:.1f}",
+    ]
+
+
+def verdicts(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
+    for ours in (name for name in OURS if name in outcomes):
+        for rival in (name for name in RIVALS if name in outcomes):
+            gain = outcomes[rival].mean / outcomes[ours].mean
+            met = verdict(gain >= LEAST_GAIN and not outcomes[ours].failures)
+            yield f"{ARMS[ours].label} against {ARMS[rival].label}: {gain:.1f}x, for {LEAST_GAIN}x: {met}."
+
+
+def main(
+    agent_sessions: Path,
+    arms: Annotated[str, typer.Option(help=f"Of {', '.join(ARMS)}.")] = ",".join(ARMS),
+    sessions: Annotated[int, typer.Option(min=1)] = 60,
+    turns: Annotated[int, typer.Option(min=1)] = 30,
+    speed: Annotated[float, typer.Option(min=1)] = 40.0,
+    seed: int = 0,
+    resume: Annotated[bool, typer.Option(help="Keep the arms that already have a result.")] = False,
+    results: Path = RESULTS,
+) -> None:
+    names = arms.split(",")
+    if unknown := set(names) - set(ARMS):
+        raise BadInput(f"--arms: unknown {unknown.pop()!r}: choose from {', '.join(ARMS)}")
+    if "smg" in names and not is_installed("smg"):
+        raise BadInput("smg is not installed: run bench/engines/setup.sh smg")
     whole = read_trace(agent_sessions)
-    trace = part_of(whole, sessions=60, turns=30, largest=10**6, longest_pause=300, spacing=15, seed=seed)
-    rows = []
-    for label, gateways, queue in (ARMS[name] for name in arms.split(",")):
-        with tempfile.TemporaryDirectory() as folder:
-            outcome = uvloop.run(_arm(trace, gateways, queue, speed, Path(folder)))
-        seconds = (f"{each:.1f} s" for each in (outcome.mean, outcome.p99, max(outcome.first_tokens)))
-        rows.append([label, *seconds, f"{outcome.prefilled / SCALE / 1e6:.0f}M", str(outcome.failures)])
-        progress(" ".join(rows[-1]))
-    print(markdown(["router", "first token: mean", "p99", "longest", "prefilled", "failed"], rows))
-    print(f"{len(trace.requests):,} requests an arm; load average {os.getloadavg()[1]:.1f}.")
+    trace = part_of(
+        whole, sessions=sessions, turns=turns, largest=CACHE_TOKENS, longest_pause=300, spacing=15, seed=seed
+    )
+    del whole
+    saved = Outcomes(results / f"sockets-{sessions}x{turns}-speed{speed:g}-seed{seed}", resume=resume)
+    for name in names:
+        if name not in saved:
+            with tempfile.TemporaryDirectory() as folder:
+                saved[name] = uvloop.run(_measure(trace, ARMS[name], speed, Path(folder)))
+        progress(" | ".join(_row(name, saved[name], speed)))
+    header = ["router", "first token: mean", "p99", "longest", "prefilled", "steps", "failed", "load average"]
+    print(markdown(header, [_row(name, saved[name], speed) for name in names]))
+    print(
+        f"Real sockets, {REPLICAS} simulated replicas, {len(trace.requests):,} requests an arm."
+        " Seconds and tokens are scaled back to the trace's.",
+        *verdicts({name: saved[name] for name in names}),
+        sep="\n",
+    )
 
 
 if __name__ == "__main__":
