@@ -99,12 +99,11 @@ class HotPrefixes:
             make_warm("refill", pin, pin.held, math.inf, now) for pin in self.pinned.values() if pin.held
         ]
         affords = self.accounts.affords if priced else lambda _: True
+        # What does not pay in free room does not pay where it evicts, either.
         holders = [
             prefix
             for prefix in self._heat
-            if prefix.held
-            and prefix.key not in self.pinned
-            and (affords((not prefix.shared, False)) or affords((not prefix.shared, True)))
+            if prefix.held and prefix.key not in self.pinned and affords((not prefix.shared, False))
         ]
         for prefix in heapq.nlargest(limit, holders, key=self._heat.__getitem__):
             if prefix.held is not None and prefix.frequency_at(now) >= COLD_FREQUENCY:
@@ -159,7 +158,8 @@ class HotPrefixes:
             rescued = min(read_tokens, prefix.tokens, refill.reach) - refill.found
             if rescued > min(32, prefix.tokens / 4):
                 tokens, warms = max(tokens, rescued), warms + 1
-                self.accounts.rescued(refill.kind, rescued)
+                if prefix.key not in self.pinned:
+                    self.accounts.rescued(refill.kind, rescued)
             else:
                 self.wasted += 1
         return tokens, warms

@@ -42,6 +42,34 @@ def test_learned_stops_refills_that_go_unused(policy, read, goes_on):
     assert engine.may_evict == goes_on
 
 
+@pytest.mark.parametrize(("read", "goes_on"), [(TOKENS, True), (0, False)])
+def test_learned_stops_refilling_conversations_into_free_room(read, goes_on):
+    warmer, parts = Warmer(Settings(policy="learned")), [("task", TOKENS)]
+    for now in range(12):
+        parts.append((now, 10))
+        visit = warmer.started(request(*parts, opening=1), now)
+        visit.replica = "a"
+        warmer.finished(visit, Usage(visit.request.tokens[-1], read_tokens=read), now, ok=True)
+        for warm in warmer.hottest(now, 1):
+            step = replace(warm, replica="a", evicts=False)
+            warmer.warmed(step, Usage(warm.tokens[-1], read_tokens=0), now, now)
+    assert bool(warmer.hottest(12, 1)) == goes_on
+
+
+def test_a_pinned_prompt_earns_nothing_for_other_refills():
+    engine, pinned = Engine(), ("pinned", TOKENS)
+    while engine.may_evict:
+        engine.refill()
+    engine.warmer.pin(request(pinned), engine.now)
+    engine.refill()
+    visit = engine.warmer.started(request(pinned, ("question", 10)), engine.now + 1)
+    visit.replica = "a"
+    usage = Usage(TOKENS + 10, read_tokens=TOKENS)
+    assert engine.warmer.finished(visit, usage, engine.now + 1, ok=True).tokens == TOKENS
+    engine.warmer.unpin_all()
+    assert not engine.may_evict
+
+
 def test_real_prefill_buys_another_try():
     engine = Engine()
     while engine.may_evict:
