@@ -2,6 +2,7 @@
 
 import math
 
+from policies.routing._lanes import Lanes
 from policies.routing.pool import Assignment
 
 _MEMORY_SECONDS = 60.0
@@ -79,15 +80,20 @@ class PrefillBacklog:
         self._last_first_byte = -math.inf
         self._from_first_bytes = _RateFromFirstBytes()
         self._from_whole_replies = _RateFromWholeReplies()
+        self._alone = _RateFromFirstBytes()
+        """Of the streams that had no other ahead of them."""
+        self.lanes = Lanes()
 
     @property
     def rate(self) -> float | None:
         """Tokens a second, or None while nothing has shown it."""
         return max(self._from_first_bytes.rate or 0, self._from_whole_replies.rate or 0) or None
 
-    def room_at(self, lead_seconds: float, fewest_tokens: int) -> float:
+    def room_at(self, lead_seconds: float, fewest_tokens: int, now: float) -> float:
         """When the engine should get more, so that it has `lead_seconds` of work in hand."""
         if (rate := self.rate) is None:
+            return -math.inf
+        if (lanes := self.lanes.count) > 1 and self._in_hand(now) < lanes:
             return -math.inf
         lead_tokens = max(fewest_tokens, lead_seconds * rate)
         # Streams show when they are slow, so time alone does not let work pile up behind the first of them.
@@ -117,6 +123,7 @@ class PrefillBacklog:
                 now > oldest.started + self.patience(oldest.work)
             ):
                 self.ended(oldest, now)  # It is stuck, and must not keep the others waiting.
+            self._look_for_lanes(assignment, oldest, now)
             self._from_first_bytes.add(assignment.work, now - max(oldest.started, self._last_first_byte))
             self._last_first_byte = now
             self.ended(assignment, now)
@@ -129,6 +136,7 @@ class PrefillBacklog:
         """However it ended, the engine is no longer prefilling it."""
         if assignment in self._streamed:
             del self._streamed[assignment]
+            self.lanes.forget(assignment)
             self._streamed_tokens -= assignment.work
         elif self._whole.pop(assignment, now) <= now:
             return
@@ -137,6 +145,20 @@ class PrefillBacklog:
             if due > now:
                 moment = self._whole[each] = min(due, moment + self._seconds(each.work))
         self._busy_until = moment + self._seconds(self._streamed_tokens)
+
+    def _in_hand(self, now: float) -> int:
+        return len(self._streamed) + sum(due > now for due in self._whole.values())
+
+    def _look_for_lanes(self, stream: Assignment, oldest: Assignment, now: float) -> None:
+        was_behind = self._last_first_byte > stream.started
+        if oldest is not stream:
+            self.lanes.overtook(stream, oldest, len(self._streamed), now)
+        elif not was_behind:
+            self._alone.add(stream.work, now - stream.started)
+        if rate := self._alone.rate:
+            # Where others use the engine too, a request that seemed alone may have waited for theirs.
+            gap = now - self._last_first_byte if was_behind and not stream.replica.is_shared else None
+            self.lanes.prefilled(stream, stream.work / rate, gap, len(self._streamed), now)
 
     def _seconds(self, tokens: int) -> float:
         return tokens / (self.rate or math.inf)

@@ -58,23 +58,31 @@ class Turn:
     step: tuple[Cut, Assignment] | None = None
     stepped: int | None = 0
     """The real size of its last step. None once it is to have no more."""
+    step_work: int = 0
+    """What all its steps were expected to prefill."""
 
     @property
     def cached(self) -> int:
         return self.tokens - self.uncached
 
+    def due_at(self, delay: float) -> float:
+        """What its own steps cached does not count, or nothing could pass the later half of them."""
+        return self.arrived + delay * (self.uncached - max(0, self.cached - self.step_work))
+
 
 class _Line:
-    """One replica's waiting requests, and what each tenant has had of it while others waited."""
+    """One replica's waiting requests, and how far each of their tenants is ahead of its share."""
 
-    def __init__(self) -> None:
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
         self.backlog = PrefillBacklog()
         self.stepper = Stepper()
         self.turns: dict[Turn, None] = {}
-        self.served: dict[str, float] = {}
+        self.debts: dict[str, float] = {}
+        """Of tenants that have requests waiting, in tokens over weight."""
 
     def next(self, now: float) -> Turn | None:
-        """The highest priority; in that, the tenant that has had least; of theirs, the soonest due.
+        """The highest priority; in that, the tenants with the least debt; of theirs, the soonest due.
 
         Nothing that ranks below a turn starts between its steps: two half-done prompts help nobody.
         """
@@ -83,12 +91,25 @@ class _Line:
             (turn for turn in self.turns if not (turn.step and self._is_stuck(turn.step[1], now))),
             key=lambda turn: (
                 turn.standing.priority,
-                self.served[turn.standing.tenant],
-                turn.arrived + delay * (turn.uncached - turn.cached),
+                self.debts.get(turn.standing.tenant, 0.0),
+                turn.due_at(delay),
             ),
             default=None,
         )
         return None if best and best.step else best
+
+    def charge(self, served: Standing, work: int) -> None:
+        """The work is its tenant's debt, and every tenant that waits is forgiven its share of it.
+
+        A debt ends when its tenant has nothing waiting. Otherwise an agent that is a tenant of its own would
+        wait behind everyone after each cold turn, and lose the history that it has just paid for.
+        """
+        weights = {turn.standing.tenant: turn.standing.weight for turn in self.turns}
+        self.debts[served.tenant] = self.debts.get(served.tenant, 0.0) + work / served.weight
+        share = work / sum((weights | {served.tenant: served.weight}).values())
+        self.debts = {
+            tenant: debt - share for tenant, debt in self.debts.items() if tenant in weights and debt > share
+        }
 
     def _is_stuck(self, step: Assignment, now: float) -> bool:
         return now > step.started + self.backlog.patience(step.work)
@@ -121,7 +142,7 @@ class PoolQueue:
         tokens = max(tokens, request.tokens[-1]) if request else tokens
         turn = Turn(request, tokens, standing or Standing(), now, home, avoid, replica)
         line = self._line(replica)
-        may_pass = not line.turns and self._room_at(line) <= now
+        may_pass = not line.turns and self._room_at(line, now) <= now
         if standing is None or (may_pass and not self._next_cut(turn, line, now)):
             self._send(turn, line, now)
             assert turn.assignment
@@ -140,13 +161,12 @@ class PoolQueue:
         for line in list(self._busy.values()):
             while line.turns and (turn := self._pick(line, now)):
                 if cut := self._next_cut(turn, line, now):
-                    work = self._send_step(turn, cut, line, now)
+                    self._send_step(turn, cut, line, now)
                 else:
-                    work = turn.uncached
+                    work = turn.step_work + turn.uncached + REQUEST_TOKENS
                     self._leave(turn)
                     self._send(turn, line, now)
-                if line.turns:
-                    line.served[turn.standing.tenant] += (work + REQUEST_TOKENS) / turn.standing.weight
+                    line.charge(turn.standing, work)
                 sent.append(turn)
         return sent
 
@@ -162,8 +182,8 @@ class PoolQueue:
         if not self._busy:
             return None
         # A line that has room already is waiting for a step to end.
-        moments = (moment for moment in map(self._room_at, self._busy.values()) if moment > now)
-        return min((now + _LONGEST_SLEEP_SECONDS, *moments))
+        moments = (self._room_at(line, now) for line in self._busy.values())
+        return min((now + _LONGEST_SLEEP_SECONDS, *(moment for moment in moments if moment > now)))
 
     def first_byte(self, turn: Turn, now: float) -> None:
         assert turn.assignment
@@ -188,20 +208,24 @@ class PoolQueue:
         if (line := self._lines.get(replica)) is None:
             in_use = (each for each in self._lines if each in self._pool.replicas or each.load)
             self._lines = {each: self._lines[each] for each in in_use}
-            line = self._lines[replica] = _Line()
+            line = self._lines[replica] = _Line(replica)
         return line
 
-    def _room_at(self, line: _Line) -> float:
-        settings = self._pool.settings
-        if settings.queue == "arrival" or not self._pool.capped:
+    def _is_ordered(self, line: _Line) -> bool:
+        """Several engines behind one URL have a queue and a cache each, which one line cannot stand for."""
+        pool = self._pool
+        return pool.settings.queue != "arrival" and pool.capped and not line.replica.has_several_engines
+
+    def _room_at(self, line: _Line, now: float) -> float:
+        if not self._is_ordered(line):
             return -math.inf
-        return line.backlog.room_at(settings.prefill_lead_seconds, _FEWEST_LEAD_TOKENS)
+        return line.backlog.room_at(self._pool.settings.prefill_lead_seconds, _FEWEST_LEAD_TOKENS, now)
 
     def _pick(self, line: _Line, now: float) -> Turn | None:
         oldest = next((turn for turn in line.turns if not turn.step), None)
         if oldest and now - oldest.arrived >= self._pool.settings.queue_seconds:
             return oldest
-        if self._room_at(line) > now:
+        if self._room_at(line, now) > now:
             return None
         for turn in line.turns:
             if now - turn.estimated_at >= _ESTIMATE_SECONDS:
@@ -212,25 +236,23 @@ class PoolQueue:
         request, rate, settings = turn.request, line.backlog.rate, self._pool.settings
         if not (request and rate and turn.standing.may_step and settings.queue_step_seconds):
             return None
-        if (
-            turn.stepped is None
-            or settings.queue == "arrival"
-            or now - turn.arrived >= settings.queue_seconds
-        ):
+        if turn.stepped is None or now - turn.arrived >= settings.queue_seconds:
             return None
+        if not self._is_ordered(line) or line.backlog.lanes.count > 1:
+            return None  # Others can pass it as it is.
         uncached = self._pool.uncached(turn.replica, request, turn.tokens, turn.home)
         size = line.stepper.size(uncached, rate, settings.queue_step_seconds, now)
         stop = turn.tokens - uncached + size
         return cut_at(request.tokens, stop) if size and stop < request.tokens[-1] else None
 
-    def _send_step(self, turn: Turn, cut: Cut, line: _Line, now: float) -> int:
+    def _send_step(self, turn: Turn, cut: Cut, line: _Line, now: float) -> None:
         assert turn.request
         self._estimate(turn, now)
         work = max(1, cut.tokens - turn.cached)
         turn.step = cut, self._pool.assign_part(turn.replica, turn.request, cut, work, now)
         line.backlog.sent(turn.step[1], True, now)
+        turn.step_work += work
         self._estimate(turn, now)
-        return work
 
     def _end_step(self, turn: Turn, usage: Usage | None, now: float) -> None:
         assert turn.step
@@ -248,9 +270,6 @@ class PoolQueue:
 
     def _join(self, turn: Turn, now: float) -> None:
         line = self._busy[turn.replica] = self._line(turn.replica)
-        # A tenant that has been quiet starts level with those who wait, with nothing saved up.
-        least = min((line.served[each.standing.tenant] for each in line.turns), default=0.0)
-        line.served[turn.standing.tenant] = max(least, line.served.get(turn.standing.tenant, 0.0))
         line.turns[turn] = None
         turn.replica.waiting += 1
         self._estimate(turn, now)
@@ -263,7 +282,7 @@ class PoolQueue:
         replica.waiting_tokens -= turn.uncached
         turn.uncached = 0
         if not line.turns:
-            line.served.clear()
+            line.debts.clear()
             del self._busy[replica]
 
     def _route_again(self, replica: Replica, now: float) -> None:

@@ -14,6 +14,7 @@ READINGS_TO_GO_STALE = 60
 """A busy engine moves some counter, so this many equal readings mean that its gauges are stuck."""
 REQUEST_TOKENS = 128
 """The prefill work that a request in flight is worth, since its decoding slows every batch."""
+_READINGS_TO_BE_ALONE = 60
 _FIRST_EJECTION_SECONDS = 2.0
 _LONGEST_EJECTION_SECONDS = 60.0
 _TIMED_PREFILL_TOKENS = 64
@@ -34,6 +35,8 @@ class Telemetry(Struct, frozen=True):
     """A counter, which falls only with a restart."""
     decoded: float | None = None
     """A counter that rises while the engine generates."""
+    has_several_engines: bool = False
+    """It is data-parallel."""
 
 
 class Replica:
@@ -64,6 +67,8 @@ class Replica:
         self._told = Telemetry()
         self._reading = Telemetry()
         self._equal_readings = 0
+        self._readings_alone = math.inf
+        self._is_balancer = False
         self._start_times: deque[float] = deque(maxlen=64)
         self._counter_at_restart = math.inf
         self._queue_moved = 0.0
@@ -85,6 +90,15 @@ class Replica:
     @property
     def load(self) -> int:
         return self.in_flight + self.waiting
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it has lately had requests that were not this gateway's."""
+        return self._readings_alone < _READINGS_TO_BE_ALONE
+
+    @property
+    def has_several_engines(self) -> bool:
+        return self._is_balancer or self._told.has_several_engines
 
     def healthy(self, now: float) -> bool:
         return self.passes_probes and now >= self._ejected_until
@@ -151,7 +165,10 @@ class Replica:
         self._reading = reading
         reported = (reading.requests or 0) if self._equal_readings < READINGS_TO_GO_STALE else 0
         self.foreign_requests = max(0, reported - self._busiest)
+        self._readings_alone = 0 if self.foreign_requests else self._readings_alone + 1
         self._busiest = self.in_flight + self.refilling
+        if reading.started in self._start_times and old.started not in (None, reading.started):
+            self._is_balancer = True
         if self._is_new_process(reading):
             self.restarted()
         self._told = Telemetry(
@@ -161,6 +178,7 @@ class Replica:
             block_tokens=reading.block_tokens or old.block_tokens,
             started=old.started if reading.started is None else reading.started,
             prompt_tokens=old.prompt_tokens if reading.prompt_tokens is None else reading.prompt_tokens,
+            has_several_engines=(old if reading.requests is None else reading).has_several_engines,
         )
         self._describe_cache()
 

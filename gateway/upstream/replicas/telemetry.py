@@ -58,6 +58,9 @@ class _Samples:
         """For a size that every tensor-parallel rank repeats."""
         return max((int(sample.value) for sample in self._by_name.get(name, [])), default=None)
 
+    def has_several(self, name: str, label: str) -> bool:
+        return len({sample.labels.get(label) for sample in self._by_name.get(name, [])}) > 1
+
     def label(self, name: str, label: str) -> int:
         text = next((sample.labels.get(label, "") for sample in self._by_name.get(name, [])), "")
         return int(text) if re.fullmatch(r"[0-9]{1,12}", text) else 0
@@ -76,6 +79,7 @@ def _vllm(samples: _Samples) -> Telemetry:
         started=samples.largest("process_start_time_seconds"),
         prompt_tokens=samples.total("vllm:prompt_tokens_total"),
         decoded=samples.total("vllm:generation_tokens_total"),
+        has_several_engines=samples.has_several("vllm:num_requests_running", "engine"),
     )
 
 
@@ -86,6 +90,7 @@ def _sglang(samples: _Samples) -> Telemetry:
         host_tokens=samples.largest("sglang:hicache_host_total_tokens") or None,
         prompt_tokens=samples.total("sglang:prompt_tokens_total"),
         decoded=samples.total("sglang:generation_tokens_total"),
+        has_several_engines=samples.has_several("sglang:max_total_num_tokens", "dp_rank"),
     )
 
 

@@ -73,3 +73,15 @@ def test_sglang_priorities_are_not_added_to_their_own_total():
         f'sglang:num_running_reqs{{priority="{name}"}} {count}\n' for name, count in running.items()
     )
     assert parse_metrics("sglang", page.encode()).requests == 10
+
+
+@pytest.mark.parametrize(
+    ("kind", "line", "has_several"),
+    [
+        ("vllm", 'vllm:num_requests_running{engine="%d"} 0\n', True),
+        ("sglang", 'sglang:max_total_num_tokens{dp_rank="%d",tp_rank="0"} 64\n', True),
+        ("sglang", 'sglang:max_total_num_tokens{dp_rank="0",tp_rank="%d"} 64\n', False),
+    ],
+)
+def test_data_parallel_engines_are_told_from_the_ranks_of_one(kind, line, has_several):
+    assert parse_metrics(kind, (line % 0 + line % 1).encode()).has_several_engines == has_several

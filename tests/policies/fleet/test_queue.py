@@ -96,6 +96,31 @@ def test_a_tenant_with_many_requests_gets_only_its_share():
     assert (first.count("flood"), first.count("heavy")) == (4, 8)
 
 
+def test_an_agent_that_is_its_own_tenant_does_not_wait_behind_all_after_a_cold_turn():
+    desk = Desk()
+    running, first = desk.cold(9000), desk.arrive(("mine", 8000), standing=Standing(tenant="agent"))
+    for number in range(5):
+        desk.cold(9000, tenant=f"other {number}")
+    desk.answer(running)
+    assert desk.queue.due(desk.now) == [first]
+    desk.answer(first)
+    (other,) = desk.queue.due(desk.now)
+    second = desk.arrive(("mine", 8000), ("more", 600), standing=Standing(tenant="agent"))
+    assert desk.order_after(other)[0] is second
+
+
+def test_a_stream_of_new_tenants_does_not_starve_one_that_has_been_served():
+    desk = Desk()
+    running, old = desk.cold(9000), [desk.cold(1000, tenant="old") for _ in range(3)]
+    order = []
+    for number in range(12):
+        desk.cold(1000, tenant=f"new {number}"), desk.cold(1000, tenant=f"newer {number}")
+        desk.answer(running)
+        (running,) = desk.queue.due(desk.now)
+        order.append(running)
+    assert old[1] in order
+
+
 def test_at_its_bound_a_request_is_sent_whatever_the_engine_has():
     desk = Desk(queue_seconds=30)
     desk.cold(10**6)
@@ -155,6 +180,19 @@ def test_a_hit_passes_between_the_steps_of_a_cold_prompt_and_another_cold_one_do
     order = desk.order_after(long)
     assert (order[0], order[-1]) == (hit, other)
     assert order.count(long) > 5
+
+
+@pytest.mark.parametrize("tenant", ["", "another"])
+def test_late_in_its_steps_a_short_hit_still_passes_and_a_long_cold_prompt_does_not(tenant):
+    desk = busy_desk()
+    desk.answer(desk.arrive(("brief", 500)))
+    long = desk.arrive(("long", 20_000), standing=STEPPED)
+    desk.cold(30_000, tenant=tenant)
+    while long.cached < 14_000:
+        assert desk.queue.due(desk.now) == [long]
+        desk.step(long)
+    hit = desk.arrive(("brief", 500), ("question", 20))
+    assert desk.queue.due(desk.now)[0] is hit
 
 
 @pytest.mark.parametrize("desk", [Desk, lambda: busy_desk(queue_step_seconds=0)])
