@@ -35,14 +35,18 @@ def _queues(sessions: Trace, mooncake: Trace) -> Iterator[list[str]]:
     cases = [(f"sessions on {size}", sessions, FleetSetup(size)) for size in (8, 6, 5)]
     cases += [(f"on 6, shuffle {seed}", shuffled(sessions, seed), FleetSetup(6)) for seed in (1, 2, 3)]
     cases += [
+        ("on 6, prefill 1% faster", sessions, FleetSetup(6, prefill_rate=6_060)),
         ("on 6, not streamed", sessions, FleetSetup(6, streams=False)),
+        ("on 6, not streamed, shuffle 1", shuffled(sessions, 1), FleetSetup(6, streams=False)),
+        ("on 5, a tenant for each session", sessions, FleetSetup(5, tenants=len(sessions.requests))),
         ("on 6, host tiers of 3M", sessions, FleetSetup(6, host_tokens=3_000_000)),
         ("Mooncake on 8", mooncake, FleetSetup(8)),
     ]
     for name, trace, setup in cases:
-        progress(name)
         arms = (simulate_fleet(trace, [], replace(setup, **queue)).arms[0] for queue in QUEUES.values())
-        yield [name, *map(_cell, arms)]
+        row = [name, *map(_cell, arms)]
+        progress(" | ".join(row))
+        yield row
 
 
 def _refills(sessions: Trace, mooncake: Trace) -> Iterator[list[str]]:

@@ -41,7 +41,7 @@ def sessions(whole: Trace, seed: int, smoke: bool) -> Workload:
 
     At this scale a history is prefilled about four times as fast as on a GPU, so the clock is too.
     """
-    count, turns = (2, 2) if smoke else (10, 6)
+    count, turns = (2, 2) if smoke else (12, 6)
     trace = part_of(
         whole, sessions=count, turns=turns, largest=100_000, longest_pause=20, spacing=8, seed=seed
     )

@@ -76,6 +76,10 @@ class HotPrefixes:
         for prefix in list(self._heat):
             if prefix.frequency_at(now) < COLD_FREQUENCY:
                 self.drop(prefix, "it has not been requested lately")
+        # A pinned prefix holds its prompt itself, and must not outlive its pin here.
+        for prefix in list(self._unjudged):
+            if prefix not in self._heat and self.pinned.get(prefix.key) is not prefix:
+                self.wasted += len(self._unjudged.pop(prefix))
 
     def pin(self, request: Request, now: float) -> None:
         if request.prompt is not None:

@@ -25,7 +25,10 @@ def _shorten_member(holder: bytes, names: tuple[str, ...], part: float, depth: i
 
 def _shorten(value: bytes, part: float, depth: int) -> bytes:
     if value.startswith(b'"'):
-        text = json.loads(value)
+        try:
+            text = json.loads(value)
+        except ValueError:  # Bytes that are no UTF-8 are relayed, for the upstream to judge.
+            return value
         return json.dumps(text[: max(1, round(len(text) * part))]).encode()
     if depth and value.startswith(b"["):
         *earlier, last = splice.elements(value) or [b""]

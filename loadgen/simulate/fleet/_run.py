@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 from msgspec import Struct
@@ -72,6 +72,7 @@ class FleetRun:
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
         self._lanes: dict[str, Lane] = {}
+        self._sessions: dict[Hashable, int] = {}
         self._tally = ArmTally(policy)
         self._tiers: Counter[str] = Counter()
         self._warmer = Warmer(Settings(policy=policy))
@@ -121,9 +122,9 @@ class FleetRun:
         self._route(_Job(position, row, request, self._now))
 
     def _route(self, job: _Job) -> None:
-        job.turn = turn = self._queue.arrive(
-            job.request, job.row.input_tokens, Standing(self._setup.streams, may_step=True), self._now
-        )
+        session = self._sessions.setdefault(job.row.thread and job.row.thread[0], len(self._sessions))
+        standing = Standing(self._setup.streams, tenant=str(session % self._setup.tenants), may_step=True)
+        job.turn = turn = self._queue.arrive(job.request, job.row.input_tokens, standing, self._now)
         if turn.assignment:
             self._send(job, turn.replica)
         else:

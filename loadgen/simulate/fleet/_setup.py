@@ -23,6 +23,8 @@ class FleetSetup(Struct, frozen=True):
     streams: bool = True
     """Whether the gateway sees each reply's first token, or only its end."""
     step_seconds: float = PoolSettings().queue_step_seconds
+    tenants: int = 1
+    """Sessions are dealt out to this many, in turn."""
 
 
 def check_setup(setup: FleetSetup) -> None:

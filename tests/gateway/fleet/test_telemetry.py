@@ -67,6 +67,11 @@ def test_a_prompt_that_does_not_end_in_text_stays_whole():
     assert shorten(body, 0.5) == body
 
 
+def test_a_text_that_cannot_be_decoded_stays_whole():
+    body = b'{"messages":[{"role":"user","content":"ab\xffcd"}]}'
+    assert shorten(body, 0.5) == body
+
+
 def test_sglang_priorities_are_not_added_to_their_own_total():
     running = {"": 10, "0": 7, "-1": 3}
     page = "".join(

@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 from msgspec.structs import replace
 
@@ -68,6 +70,20 @@ def test_a_pinned_prompt_earns_nothing_for_other_refills():
     assert engine.warmer.finished(visit, usage, engine.now + 1, ok=True).tokens == TOKENS
     engine.warmer.unpin_all()
     assert not engine.may_evict
+
+
+@pytest.mark.parametrize("stays_pinned", [True, False])
+def test_a_refill_that_was_never_judged_does_not_keep_an_unpinned_prompt(stays_pinned):
+    engine, pinned = Engine(), request(("pinned", TOKENS))
+    engine.warmer.pin(pinned, engine.now)
+    prompt = weakref.ref(pinned.prompt)
+    del pinned
+    engine.refill()
+    if not stays_pinned:
+        engine.warmer.unpin_all()
+    engine.warmer.refreshes(engine.now + 10, None, None)
+    assert (prompt() is not None) == stays_pinned
+    assert engine.warmer.wasted_warms(engine.now) == (not stays_pinned)
 
 
 def test_real_prefill_buys_another_try():
