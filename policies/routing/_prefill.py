@@ -17,11 +17,16 @@ class _RateFromFirstBytes:
     """Tokens over the time in which any streamed request awaited its first byte."""
 
     def __init__(self) -> None:
-        self._tokens = self._seconds = 0.0
+        self._tokens = self._seconds = self._count = 0.0
 
     def add(self, tokens: int, seconds: float) -> None:
         kept = math.exp(-seconds / _MEMORY_SECONDS)
         self._tokens, self._seconds = self._tokens * kept + tokens, self._seconds * kept + seconds
+        self._count = self._count * kept + 1
+
+    def is_usual(self, tokens: int) -> bool:
+        """The rate includes each request's fixed costs, so it is too low for much larger ones."""
+        return tokens * self._count <= 2 * self._tokens
 
     @property
     def rate(self) -> float | None:
@@ -93,7 +98,7 @@ class PrefillBacklog:
         """When the engine should get more, so that it has `lead_seconds` of work in hand."""
         if (rate := self.rate) is None:
             return -math.inf
-        if (lanes := self.lanes.count) > 1 and self._in_hand(now) < lanes:
+        if self.lanes.tokens and self.lanes.have_room(*self._in_hand(now)):
             return -math.inf
         lead_tokens = max(fewest_tokens, lead_seconds * rate)
         # Streams show when they are slow, so time alone does not let work pile up behind the first of them.
@@ -146,8 +151,10 @@ class PrefillBacklog:
                 moment = self._whole[each] = min(due, moment + self._seconds(each.work))
         self._busy_until = moment + self._seconds(self._streamed_tokens)
 
-    def _in_hand(self, now: float) -> int:
-        return len(self._streamed) + sum(due > now for due in self._whole.values())
+    def _in_hand(self, now: float) -> tuple[int, int]:
+        """Requests, and their tokens."""
+        whole = [each.work for each, due in self._whole.items() if due > now]
+        return len(self._streamed) + len(whole), self._streamed_tokens + sum(whole)
 
     def _look_for_lanes(self, stream: Assignment, oldest: Assignment, now: float) -> None:
         was_behind = self._last_first_byte > stream.started
@@ -157,7 +164,8 @@ class PrefillBacklog:
             self._alone.add(stream.work, now - stream.started)
         if rate := self._alone.rate:
             # Where others use the engine too, a request that seemed alone may have waited for theirs.
-            gap = now - self._last_first_byte if was_behind and not stream.replica.is_shared else None
+            is_telling = was_behind and self._alone.is_usual(stream.work) and not stream.replica.is_shared
+            gap = now - self._last_first_byte if is_telling else None
             self.lanes.prefilled(stream, stream.work / rate, gap, len(self._streamed), now)
 
     def _seconds(self, tokens: int) -> float:

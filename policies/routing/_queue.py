@@ -236,12 +236,12 @@ class PoolQueue:
         request, rate, settings = turn.request, line.backlog.rate, self._pool.settings
         if not (request and rate and turn.standing.may_step and settings.queue_step_seconds):
             return None
-        if turn.stepped is None or now - turn.arrived >= settings.queue_seconds:
+        if turn.stepped is None or now - turn.arrived >= settings.queue_seconds or not self._is_ordered(line):
             return None
-        if not self._is_ordered(line) or line.backlog.lanes.count > 1:
-            return None  # Others can pass it as it is.
         uncached = self._pool.uncached(turn.replica, request, turn.tokens, turn.home)
         size = line.stepper.size(uncached, rate, settings.queue_step_seconds, now)
+        if line.backlog.lanes.tokens > size:
+            return None  # Others can pass it as it is.
         stop = turn.tokens - uncached + size
         return cut_at(request.tokens, stop) if size and stop < request.tokens[-1] else None
 

@@ -195,6 +195,21 @@ def test_late_in_its_steps_a_short_hit_still_passes_and_a_long_cold_prompt_does_
     assert desk.queue.due(desk.now)[0] is hit
 
 
+def test_short_hits_that_share_a_batch_do_not_open_the_engine_to_cold_prompts():
+    """Each batch takes 0.8 s, as on a CPU, so two hits are no slower than one."""
+    desk = Desk()
+    for together in [1] * 200 + [2] * 3:
+        hits = [desk.arrive(("history", 5000), ((desk.now, n), 20)) for n in range(together)]
+        desk.now += 0.8 - 20 / RATE
+        for hit in hits:
+            desk.answer(hit)
+    long = desk.arrive(("long", 20_000), standing=STEPPED)
+    assert desk.queue.due(desk.now) == [long]
+    assert long.step
+    desk.queue.finish(long, None, False, desk.now)
+    assert [desk.cold(9000).assignment is not None for _ in range(2)] == [True, False]
+
+
 @pytest.mark.parametrize("desk", [Desk, lambda: busy_desk(queue_step_seconds=0)])
 def test_a_prompt_goes_whole_where_nobody_would_pass_or_steps_are_off(desk):
     assert desk().arrive(("long", 20_000), standing=STEPPED).assignment
