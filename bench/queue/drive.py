@@ -8,6 +8,8 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack, aclosing
 
+from msgspec.structs import replace
+
 from bench.engines.launch import scrape
 from bench.queue.outcomes import Outcome
 from loadgen.replay.bodies import Bodies, Json, Outgoing
@@ -54,7 +56,9 @@ async def drive(
     salt: str | None = None,
 ) -> Outcome:
     """Without a `salt`, each call has text of its own, so it finds nothing cached from the last."""
-    bodies, text = Bodies(trace.requests, options, simulated=simulated), salt or secrets.token_hex(8)
+    # A simulated reply would last as long as the recorded one, and each of its steps a share of that.
+    untimed = [replace(request, duration=0.0) for request in trace.requests]
+    bodies, text = Bodies(untimed, options, simulated=simulated), salt or secrets.token_hex(8)
     before, started = await prefilled(engines), time.monotonic()
     async with AsyncExitStack() as stack:
         senders = [await stack.enter_async_context(aclosing(AiohttpSender(url, None))) for url in routers]

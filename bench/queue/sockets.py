@@ -23,9 +23,9 @@ from loadgen.replay.options import Options
 from loadgen.replay.processes import run_gateway, run_provider
 from loadgen.traces import Trace, read_trace
 
-REPLICAS, CACHE_TOKENS, PREFILL_RATE = 3, 1_000_000, 6_000
+REPLICAS, CACHE_TOKENS, PREFILL_RATE, DECODE_RATE = 3, 1_000_000, 6_000, 50
 SCALE = 1 / 16
-"""Prompts, caches and the prefill rate all shrink by this, which keeps the queues and spares the CPU."""
+"""Prompts, replies, caches and rates all shrink by this, which keeps the queues and spares the CPU."""
 LEAST_GAIN = 3
 
 
@@ -46,10 +46,11 @@ async def _measure(trace: Trace, router: Router, speed: float, folder: Path) -> 
         cache_tokens=int(CACHE_TOKENS * SCALE),
         block_tokens=32,
         prefill_rate=PREFILL_RATE * SCALE,
+        token_interval=1 / (DECODE_RATE * SCALE),
         time_scale=speed,
         log_size=1,
     )
-    options = Options(kind="vllm", model="simulated", speed=speed, scale=SCALE, max_output=4, paced=True)
+    options = Options(kind="vllm", model="simulated", speed=speed, scale=SCALE, paced=True)
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
 
@@ -61,7 +62,7 @@ async def _measure(trace: Trace, router: Router, speed: float, folder: Path) -> 
             "policy": "demand-only",
             "time_scale": speed,
             "log_level": "warning",
-            "redis": (await enter(run_redis(folder))).url if router.gateways > 1 else None,
+            "redis": {"url": (await enter(run_redis(folder))).url} if router.gateways > 1 else None,
             "upstreams": [{"kind": "vllm", "urls": engines, "pool": {"queue": router.queue}}],
         }
         gateways = [(await enter(run_gateway(config, own_folder()))).url for _ in range(router.gateways)]
