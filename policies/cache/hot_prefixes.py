@@ -142,7 +142,9 @@ class HotPrefixes:
         else:
             self.wasted += not warm.continues
         if warm.key not in self.pinned:
-            self.accounts.spent(kind, usage.input_tokens - read)
+            # What it finds cached it moves to the top, which brings every other entry as near to eviction.
+            displaces = warm.evicts and not warm.continues
+            self.accounts.spent(kind, usage.input_tokens - (0 if displaces else read))
         return verdict
 
     def credit(

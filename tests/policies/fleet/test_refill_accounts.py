@@ -86,6 +86,14 @@ def test_a_refill_that_was_never_judged_does_not_keep_an_unpinned_prompt(stays_p
     assert engine.warmer.wasted_warms(engine.now) == (not stays_pinned)
 
 
+def test_a_refill_pays_for_what_it_moves_up_as_well_as_for_what_it_prefills():
+    engine = Engine()
+    for _ in range(10):
+        engine.refill([(TOKENS, TOKENS - 2000)])
+        engine.ask(0)
+    assert not engine.may_evict
+
+
 def test_real_prefill_buys_another_try():
     engine = Engine()
     while engine.may_evict:
