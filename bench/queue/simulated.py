@@ -5,6 +5,7 @@ python -m bench.queue.simulated agent-sessions.tar.xz conversation_trace.jsonl
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import typer
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from loadgen.reports import Arm
 from loadgen.simulate.fleet.simulate import FleetSetup, simulate_fleet
 from loadgen.traces import Trace, read_trace
 
-QUEUES = {
+QUEUES: dict[str, dict[str, Any]] = {
     "`arrival`": {"queue": "arrival"},
     "`cache-aware`, no steps": {"step_seconds": 0},
     "`cache-aware`": {},
@@ -49,22 +50,30 @@ def _queues(sessions: Trace, mooncake: Trace) -> Iterator[list[str]]:
         yield row
 
 
+def _refill_row(case: str, trace: Trace, restarts: tuple[float, ...] = ()) -> list[str]:
+    plain, warmed = simulate_fleet(trace, ["learned"], FleetSetup(8, restarts=restarts)).arms
+    assert plain.time_to_first_token and warmed.time_to_first_token
+    assert plain.cost and warmed.cost and warmed.cold_tokens
+    row = [
+        case,
+        f"{warmed.warms}, {warmed.useful_warm_hits}",
+        f"{(warmed.cost - warmed.cold_tokens) / plain.cost:.2%}",
+        f"{warmed.cost / plain.cost - 1:+.1%}",
+        f"{plain.time_to_first_token.mean:.2f} s → {warmed.time_to_first_token.mean:.2f} s",
+    ]
+    progress(" | ".join(row))
+    return row
+
+
 def _refills(sessions: Trace, mooncake: Trace) -> Iterator[list[str]]:
     for name, trace in (("sessions", sessions), ("Mooncake", mooncake)):
         middle = trace.requests[len(trace.requests) // 2].at
+        yield _refill_row(name, trace)
         rolling = tuple(middle + 120 * number for number in range(RESTARTS))
-        for case, restarts in ((name, ()), (f"{name}, rolling restart", rolling)):
-            progress(case)
-            plain, warmed = simulate_fleet(trace, ["learned"], FleetSetup(8, restarts=restarts)).arms
-            assert plain.time_to_first_token and warmed.time_to_first_token
-            assert plain.cost and warmed.cost and warmed.cold_tokens
-            yield [
-                case,
-                f"{warmed.warms}, {warmed.useful_warm_hits}",
-                f"{(warmed.cost - warmed.cold_tokens) / plain.cost:.2%}",
-                f"{warmed.cost / plain.cost - 1:+.1%}",
-                f"{plain.time_to_first_token.mean:.2f} s → {warmed.time_to_first_token.mean:.2f} s",
-            ]
+        yield _refill_row(f"{name}, rolling restart", trace, rolling)
+    # Any change reorders the events, so one run says little.
+    for seed in (1, 2, 3):
+        yield _refill_row(f"sessions, shuffle {seed}", shuffled(sessions, seed))
 
 
 def main(agent_sessions: Path, mooncake: Path, queues: bool = True, refills: bool = True) -> None:
