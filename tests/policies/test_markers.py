@@ -132,6 +132,15 @@ def test_a_client_leaves_the_long_tier_only_if_its_pauses_do_not_need_it(pause, 
     assert (world.claimed == 0) == stays
 
 
+@pytest.mark.parametrize(("pause", "most"), [(1500, 0.6), (4000, 1.02)])
+def test_an_unmarked_client_whose_pauses_all_need_the_hour_is_given_it(pause, most):
+    world = World()
+    for name in range(60):
+        last = world.converse(name, 10, pause)
+    assert world.bill / world.tokens < most
+    assert bool(last.read_tokens) == (pause < TERMS.long_ttl)
+
+
 def test_markers_that_the_provider_never_reads_are_given_up():
     world = World()
     world.provider_reads = False

@@ -37,7 +37,7 @@ class Track(Struct, eq=False, gc=False):
     is_shortened: bool = False
     """Its client asked for the long tier, and it went on the short one."""
     tokens: int = 0
-    """Those that it stored."""
+    """Those that it stored, or would have on the long tier."""
 
 
 Path = list[tuple[Track, int, int]]

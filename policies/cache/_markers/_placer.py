@@ -90,10 +90,11 @@ class Placer:
         asked = request.long_links > 0 and request.long_links >= _last(request.markers, length)
         # No entry changes its tier for free, so a conversation moves up only when it is cold anyway.
         can_move = may_be_long and (live <= long or live < request.opening or track.turns == 1)
+        # The odds are of a read within the short lifetime, so they say nothing against an hour.
+        reach = length if may_be_long and _is_slow_turn(request, rules, path, now) else depth
         if can_move and lifetimes.favour_long(terms, now, asked=asked, can_refresh=can_refresh):
-            # The odds are of a read within the short lifetime, so they say nothing against an hour.
-            long = depth = max(depth, _last(own, length) if asked else 0)
-        track.tokens = tokens[depth - 1] if depth else 0
+            long = depth = reach = max(reach, _last(own, length) if asked else 0)
+        track.tokens = tokens[reach - 1] if reach else 0
         if may_be_long:
             lifetimes.wrote(terms, max(0, track.tokens - held))
         track.is_shortened = long < min(depth, request.long_links)
@@ -186,6 +187,15 @@ def _own_markers(request: Request, rules: Rules) -> Sequence[int]:
 def _turns(request: Request, path: Path) -> int:
     """Which request of its conversation this is."""
     return path[-1][0].turns + 1 if path and path[-1][2] >= request.opening else 1
+
+
+def _is_slow_turn(request: Request, rules: Rules, path: Path, now: float) -> bool:
+    """Whether it goes on from a request that only the long tier would still hold."""
+    if not path:
+        return False
+    last, _, seen = path[-1]
+    goes_on = seen >= request.opening and seen + rules.anywhere >= len(last.chain)
+    return goes_on and rules.terms.lifetime <= now - last.at < (rules.terms.long_ttl or 0)
 
 
 def _branches(request: Request, path: Path, rules: Rules) -> list[int]:
