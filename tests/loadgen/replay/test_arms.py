@@ -56,6 +56,15 @@ async def test_replay_its_recording_and_a_simulation_agree(pauses, tmp_path):
                 assert measured[key] == pytest.approx(predicted[key], rel=0.02), key
 
 
+@pytest.mark.parametrize("command", [("simulate",), ("replay", "--speed", 40)])
+async def test_an_unmarked_trace_reads_the_cache_only_in_the_arm_that_adds_markers(tmp_path, command):
+    trace = write_rows(tmp_path / "t.jsonl", [turn(60 * n, *range(8 + n)) for n in range(4)])
+    report = await report_of(*command, trace, "--policy", "fixed", "--unmarked", "--markers", "add")
+    baseline, marked = report["arms"]
+    assert (baseline["read_tokens"], baseline["cost"]) == (0, baseline["input_tokens"])
+    assert marked["read_tokens"] == pytest.approx((8 + 9 + 10) * 512, rel=0.02)
+
+
 async def test_arms_on_one_upstream_share_no_cache_and_its_refusals_are_violations(tmp_path):
     trace = read_trace(write_rows(tmp_path / "trace.jsonl", [turn(0, 1, 2, 3), turn(0, 4, 5, 6)]))
     settings = Settings(rpm=3, period=3600, limit_headers=False)
