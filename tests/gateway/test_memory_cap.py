@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import socket
 import zlib
 
+import aiohttp
 import psutil
 import pytest
 from aiohttp import web
@@ -146,12 +148,25 @@ async def test_an_unfinished_event_counts_and_one_past_the_share_ends_only_its_s
     await until(lambda: [line["status"] for line in gateway.events("request")] == [503, 200])
 
 
+@pytest.fixture
+async def narrow_session():
+    """Left to itself, the kernel may take a whole reply on behalf of a client that reads nothing."""
+
+    def narrow(address):
+        connection = socket.socket(*address[:3])
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 128 << 10)
+        return connection
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(socket_factory=narrow)) as session:
+        yield session
+
+
 @pytest.mark.parametrize(
     ("method", "path", "status"),
     [("POST", f"{MESSAGES}/count_tokens", 200), ("GET", "/v1/models", 200), ("POST", MESSAGES, 400)],
 )
 async def test_a_count_a_listing_and_an_error_count_until_their_client_has_them(
-    start_gateway, start_scripted, method, path, status
+    start_gateway, start_scripted, narrow_session, method, path, status
 ):
     async def answer(request):
         return web.json_response({"data": "x" * size}, status=status)
@@ -163,7 +178,8 @@ async def test_a_count_a_listing_and_an_error_count_until_their_client_has_them(
     )
 
     def ask():
-        return gateway.session.request(method, path, json=chat(max_tokens=1) if method == "POST" else None)
+        body = chat(max_tokens=1) if method == "POST" else None
+        return narrow_session.request(method, gateway.url + path, json=body)
 
     assert (await gateway.post(b"{", MESSAGES)).status == 400  # The cap is read with the first body.
     unread = await ask()
