@@ -6,8 +6,9 @@ import gc
 _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "malloc_trim")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-_LARGEST_REUSED_BYTES = 32 << 20
-_MOST_SPARE_BYTES = 96 << 20
+_LARGEST_REUSED_BYTES = 8 << 20
+"""Larger bodies do get fresh pages. Reusing theirs would add 100 MiB to the peak of a flood."""
+_MOST_SPARE_BYTES = 64 << 20
 
 
 def take_charge() -> None:
