@@ -7,7 +7,7 @@ _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "malloc_trim")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _LARGEST_REUSED_BYTES = 8 << 20
-"""Larger bodies do get fresh pages. Reusing theirs would add 100 MiB to the peak of a flood."""
+"""Larger bodies do get fresh pages. Reusing theirs raises the peak of a flood by tens of MiB."""
 _MOST_SPARE_BYTES = 64 << 20
 
 

@@ -141,6 +141,15 @@ def test_an_unmarked_client_whose_pauses_all_need_the_hour_is_given_it(pause, mo
     assert bool(last.read_tokens) == (pause < TERMS.long_ttl)
 
 
+@pytest.mark.parametrize(("tokens", "is_long"), [(500, False), (5000, True)])
+def test_slow_turns_count_towards_the_hour_only_if_they_could_be_cached(tokens, is_long):
+    world = World()
+    for name in range(200):
+        for turns in range(1, 9):
+            world.send([(name, tokens), *((turn, 10) for turn in range(turns))], 1500)
+    assert bool(world.last.long_links) == is_long
+
+
 def test_markers_that_the_provider_never_reads_are_given_up():
     world = World()
     world.provider_reads = False

@@ -191,7 +191,7 @@ def _turns(request: Request, path: Path) -> int:
 
 def _is_slow_turn(request: Request, rules: Rules, path: Path, now: float) -> bool:
     """Whether it goes on from a request that only the long tier would still hold."""
-    if not path:
+    if not path or request.tokens[-1] < rules.least_tokens:
         return False
     last, _, seen = path[-1]
     goes_on = seen >= request.opening and seen + rules.anywhere >= len(last.chain)
