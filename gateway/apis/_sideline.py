@@ -85,7 +85,8 @@ def _start() -> subprocess.Popen[bytes]:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,  # A traceback could quote a prompt.
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        # NumPy would start a thread for each core, and a killed process seems alive until they have all gone.
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
     )
 
 
