@@ -21,6 +21,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.errors import BadInput
+from loadgen.replay.processes import free_port
 
 ROOT = Path(__file__).resolve().parents[2]
 TOOLS = ROOT / ".tools"
@@ -224,7 +225,7 @@ def nixl_peer(folder: Path, build: Build = WHOLE) -> Recipe:
         "UCX_NET_DEVICES": "lo",
         "UCX_TLS": "tcp,self",
         "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
-        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(_free_port()),
+        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
     }
     return recipe
 
@@ -233,11 +234,6 @@ RECIPES: dict[str, Callable[[Path, Build], Recipe]] = {
     recipe.__name__: recipe
     for recipe in (vllm, lmcache, mooncake, nixl, sglang, llamacpp, hicache, nixl_peer)
 }
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return int(free.getsockname()[1])
 
 
 def isolate() -> None:
@@ -268,7 +264,7 @@ class Engine:
         self.recipe: Recipe = RECIPES[name](folder, build)
         if not all((TOOLS / "done" / step).exists() for step in (self.recipe.needs, build.needs)):
             raise BadInput(f"{self.recipe.label} is not installed: run bench/engines/setup.sh")
-        self.port = _free_port()
+        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._log = folder / "engine.log"
         self._processes: list[subprocess.Popen[bytes]] = []

@@ -116,14 +116,6 @@ def with_markers(body: bytes, marking: Marking) -> tuple[bytes, list[int]] | Non
         return None
 
 
-def _with_explicit_caching(body: bytes, has_options: bool) -> bytes:
-    if not has_options:
-        return splice.append(body, "prompt_cache_options", b'{"mode":"explicit"}')
-    options = splice.members(body)["prompt_cache_options"]
-    options = splice.edit(b"{}" if options == b"null" else options, {"mode": b'"explicit"'})
-    return splice.edit(body, {"prompt_cache_options": options})
-
-
 class _Splicer:
     def __init__(self, body: bytes, marking: Marking) -> None:
         self._body, self._marking, self._layout = body, marking, _Layout(body, marking)
@@ -150,7 +142,10 @@ class _Splicer:
         if is_set(self._layout.fields.cache_control):
             body = splice.edit(body, {"cache_control": None})
         if marking.turns_implicit_off:
-            body = _with_explicit_caching(body, bool(self._layout.fields.prompt_cache_options))
+            is_given = bool(self._layout.fields.prompt_cache_options)
+            body = splice.set_option(
+                body, "prompt_cache_options", "mode", b'"explicit"', has_options=is_given
+            )
         return body, sorted(self._made)
 
     @functools.cached_property

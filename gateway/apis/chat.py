@@ -189,11 +189,8 @@ def preamble_links(builder: ChainBuilder, messages: Sequence[Fields]) -> int:
 
 
 def asking_for_usage(body: bytes, reading: Reading) -> bytes:
-    if not reading.has_stream_options:
-        return splice.append(body, "stream_options", b'{"include_usage":true}')
-    options = splice.members(body)["stream_options"]
-    options = splice.edit(b"{}" if options == b"null" else options, {"include_usage": b"true"})
-    return splice.edit(body, {"stream_options": options})
+    has_options = reading.has_stream_options
+    return splice.set_option(body, "stream_options", "include_usage", b"true", has_options=has_options)
 
 
 def _usage_of(chunk: _Chunk) -> Usage | None:

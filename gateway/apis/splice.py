@@ -145,6 +145,14 @@ def append(body: bytes, name: str, value: bytes) -> bytes:
     return b"".join((memoryview(body)[:close], comma, _member(name, value), body[close:]))
 
 
+def set_option(body: bytes, options: str, name: str, value: bytes, *, has_options: bool) -> bytes:
+    """Set a member of the object `options`. A body that is known to lack that is not parsed again."""
+    if not has_options:
+        return append(body, options, b"{%b}" % _member(name, value))
+    given = members(body)[options]
+    return edit(body, {options: edit(b"{}" if given == b"null" else given, {name: value})})
+
+
 def edit(body: bytes, changes: Mapping[str, bytes | None]) -> bytes:
     """Replace members in place, add missing ones at the end, and remove those mapped to None."""
     located = _locate(body)
