@@ -43,6 +43,7 @@ SETUPS = {
         "",
         {
             "sessions": ("arrival", "cache-aware"),
+            "openings": ("arrival", "cache-aware"),
             "long": ("no-steps", "cache-aware"),
             "short": ("arrival", "cache-aware"),
             "restart": ("demand-only", "learned"),
@@ -60,6 +61,7 @@ SETUPS = {
 POOLS: dict[str, dict[str, object]] = {"arrival": {"queue": "arrival"}, "no-steps": {"queue_step_seconds": 0}}
 WORKLOADS: dict[str, Callable[[Trace, int, bool], workloads.Workload]] = {
     "sessions": workloads.sessions,
+    "openings": workloads.openings,
     "long": workloads.long_prompts,
     "short": workloads.short_requests,
 }
@@ -174,13 +176,16 @@ class Comparison(NamedTuple):
 
 _OURS, _ARRIVAL = ("sessions", "cache-aware"), ("sessions", "arrival")
 COMPARISONS = (
-    Comparison(
-        "vLLM, tokens prefilled against `arrival`",
-        Case("vllm", *_OURS),
-        Case("vllm", *_ARRIVAL),
-        "prefilled",
-        lambda change: change <= -0.25,
-        "25% fewer",
+    *(
+        Comparison(
+            f"vLLM, tokens prefilled for {traffic} against `arrival`",
+            Case("vllm", traffic, "cache-aware"),
+            Case("vllm", traffic, "arrival"),
+            "prefilled",
+            lambda change: change <= -0.25,
+            "25% fewer",
+        )
+        for traffic in ("sessions", "openings")
     ),
     Comparison(
         "vLLM, mean first token against no steps",

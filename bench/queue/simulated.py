@@ -3,9 +3,11 @@
 python -m bench.queue.simulated agent-sessions.tar.xz conversation_trace.jsonl
 """
 
-from collections.abc import Iterator
+import math
+import statistics
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from msgspec.structs import replace
@@ -71,12 +73,40 @@ def _refills(sessions: Trace, mooncake: Trace) -> Iterator[list[str]]:
         yield _refill_row(name, trace)
         rolling = tuple(middle + 120 * number for number in range(RESTARTS))
         yield _refill_row(f"{name}, rolling restart", trace, rolling)
-    # Any change reorders the events, so one run says little.
-    for seed in (1, 2, 3):
-        yield _refill_row(f"sessions, shuffle {seed}", shuffled(sessions, seed))
 
 
-def main(agent_sessions: Path, mooncake: Path, queues: bool = True, refills: bool = True) -> None:
+def _summary(changes: Sequence[float]) -> list[str]:
+    error = statistics.stdev(changes) / math.sqrt(len(changes))
+    return [
+        f"{statistics.fmean(changes):+.2%} ± {error:.2%}",
+        f"{min(changes):+.1%} to {max(changes):+.1%}",
+        f"{sum(change > 0 for change in changes)} of {len(changes)}",
+    ]
+
+
+def _refills_against_chance(sessions: Trace, shuffles: int) -> list[list[str]]:
+    """Any change reorders all later events, so one that cannot matter shows what chance alone does."""
+    setup = FleetSetup(8)
+    nudged = replace(setup, prefill_rate=setup.prefill_rate * 1.0005)
+    refilled, control = [], []
+    for seed in range(1, shuffles + 1):
+        trace = shuffled(sessions, seed)
+        plain, warmed = simulate_fleet(trace, ["learned"], setup).arms
+        (faster,) = simulate_fleet(trace, [], nudged).arms
+        assert plain.cost and warmed.cost and faster.cost
+        refilled.append(warmed.cost / plain.cost - 1)
+        control.append(faster.cost / plain.cost - 1)
+        progress(f"shuffle {seed}: {warmed.warms} refills, {refilled[-1]:+.2%}; control {control[-1]:+.2%}")
+    return [["`learned`", *_summary(refilled)], ["no refills, prefill 0.05% faster", *_summary(control)]]
+
+
+def main(
+    agent_sessions: Path,
+    mooncake: Path,
+    queues: bool = True,
+    refills: bool = True,
+    shuffles: Annotated[int, typer.Option(min=2, help="Orders of the sessions to try refills on.")] = 12,
+) -> None:
     traces = read_trace(agent_sessions), read_trace(mooncake)
     if queues:
         print(markdown(["trace and replicas", *QUEUES], _queues(*traces)), flush=True)
@@ -88,7 +118,9 @@ def main(agent_sessions: Path, mooncake: Path, queues: bool = True, refills: boo
             "all prefill",
             "mean first token",
         ]
-        print(markdown(header, _refills(*traces)))
+        print(markdown(header, _refills(*traces)), flush=True)
+        header = ["all prefill against `demand-only`", "mean and standard error", "range", "rose in"]
+        print(markdown(header, _refills_against_chance(traces[0], shuffles)))
 
 
 if __name__ == "__main__":

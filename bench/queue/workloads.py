@@ -36,16 +36,21 @@ def primer() -> Workload:
     return _generated([_one_off(0.0, 0, 128)], 1)
 
 
-def sessions(whole: Trace, seed: int, smoke: bool) -> Workload:
-    """Their histories add up to about twice the cache.
+def sessions(whole: Trace, seed: int, smoke: bool, turns: int = 12) -> Workload:
+    """Their histories add up to two or three times the cache.
 
     At this scale a history is prefilled about four times as fast as on a GPU, so the clock is too.
     """
-    count, turns = (2, 2) if smoke else (12, 6)
+    count, turns = (2, 2) if smoke else (12, turns)
     trace = part_of(
         whole, sessions=count, turns=turns, largest=100_000, longest_pause=20, spacing=8, seed=seed
     )
     return Workload(trace, 2, scale=1 / 128, speed=4)
+
+
+def openings(whole: Trace, seed: int, smoke: bool) -> Workload:
+    """Sessions that end early, so that more of their prefill is new text, which no order can save."""
+    return sessions(whole, seed, smoke, turns=6)
 
 
 def long_prompts(_: Trace, seed: int, smoke: bool) -> Workload:
