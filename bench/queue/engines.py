@@ -49,7 +49,11 @@ SETUPS = {
             "restart": ("demand-only", "learned"),
         },
     ),
-    "sglang-lpm": Setup("sglang", "--schedule-policy lpm", {"sessions": ("arrival", "cache-aware")}),
+    "sglang-lpm": Setup(
+        "sglang",
+        "--schedule-policy lpm",
+        {"sessions": ("arrival", "cache-aware"), "openings": ("arrival", "cache-aware")},
+    ),
     # As in deploy/engines/sglang.sh. Priorities rule out `lpm`.
     "sglang-priority": Setup(
         "sglang",
@@ -174,7 +178,6 @@ class Comparison(NamedTuple):
     target: str = ""
 
 
-_OURS, _ARRIVAL = ("sessions", "cache-aware"), ("sessions", "arrival")
 COMPARISONS = (
     *(
         Comparison(
@@ -213,12 +216,13 @@ COMPARISONS = (
     ),
     *(
         Comparison(
-            f"SGLang with {order} and our queue, {name} against `lpm` alone",
-            Case(setup, *_OURS),
-            Case("sglang-lpm", *_ARRIVAL),
+            f"SGLang with {order} and our queue, {name} for {traffic} against `lpm` alone",
+            Case(setup, traffic, "cache-aware"),
+            Case("sglang-lpm", traffic, "arrival"),
             figure,
         )
         for setup, order in (("sglang-lpm", "`lpm`"), ("sglang-priority", "priorities"))
+        for traffic in SETUPS[setup].arms
         for figure, name in (("prefilled", "tokens prefilled"), ("mean", "mean first token"))
     ),
 )
