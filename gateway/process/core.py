@@ -9,6 +9,7 @@ from gateway._services import Services
 from gateway.callers import Callers
 from gateway.observe import log
 from gateway.request._intake import Intake
+from gateway.upstream._news import CacheNews
 from gateway.upstream.backend import Backend
 from gateway.warm._learning import share_model
 from gateway.warm._purge import purge_protected
@@ -118,6 +119,8 @@ class Gateway(Intake):
             loops.append(warm_loop.refill)
         if backend.peers:
             loops.append(backend.peers.run)
+            if backend.hosting.has_replicas:
+                loops.append(CacheNews(backend).run)
         if self.services.state.history:
             loops.append(functools.partial(_save_model_later, backend))
         self._loops[backend] = [asyncio.create_task(keep_running(loop)) for loop in loops]

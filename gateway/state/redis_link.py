@@ -1,6 +1,7 @@
 """The connection to Redis, and the names of the keys kept there."""
 
 import asyncio
+import base64
 import os
 import secrets
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from hashlib import blake2b, sha1
 from importlib.resources import files
 from typing import Any
 
+from cryptography.fernet import Fernet, InvalidToken
 from redis import asyncio as redis
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
@@ -68,6 +70,20 @@ class RedisLink:
 
     def hidden_name(self, kind: str, secret: bytes) -> str:
         return f"{self._prefix}{kind}:{blake2b(secret, key=self._hash_key, digest_size=16).hexdigest()}"
+
+    def seal(self, secret: bytes) -> bytes:
+        """Encrypts it for those who have the hash key."""
+        return self._cipher().encrypt(secret)
+
+    def unseal(self, sealed: bytes) -> bytes:
+        try:
+            return self._cipher().decrypt(sealed)
+        except InvalidToken:
+            raise ValueError("it is damaged, or was sealed with another hash key") from None
+
+    def _cipher(self) -> Fernet:
+        key = blake2b(key=self._hash_key, digest_size=32, person=b"seal").digest()
+        return Fernet(base64.urlsafe_b64encode(key))
 
     async def agree_on_hash_key(self) -> None:
         if not self._key_is_given:

@@ -16,7 +16,7 @@ class CacheModel:
     def __init__(self) -> None:
         self.stack = PrefixStack(_MIN_HORIZON_TOKENS)
         self.capacity = ASSUMED_TOKENS
-        """The best guess. Other gateways' traffic makes a cache seem smaller than it is."""
+        """The best guess. Traffic that goes unheard makes a cache seem smaller than it is."""
         self.host_tokens = 0
         self.block_tokens = 32
         """Hits are rounded down to this."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
@@ -26,6 +26,18 @@ _RECENT_CONVERSATIONS = 64
 _CONVERSATIONS_TO_SPREAD = 3
 
 
+class CacheUse(Struct, frozen=True):
+    """A prompt that a replica has prefilled, for the other gateways in front of it."""
+
+    url: str
+    chain: Sequence[int]
+    """Empty for a prompt that is protected or unread, which only takes up room."""
+    tokens: Sequence[int]
+    total: int
+    """Estimated tokens. A step ends before its last link does."""
+    scale: float
+
+
 class Assignment:
     """A request on a replica, from routing to its end."""
 
@@ -39,6 +51,7 @@ class Assignment:
         "spans",
         "started",
         "tokens",
+        "use",
         "work",
     )
 
@@ -50,6 +63,7 @@ class Assignment:
         """For a real request, the estimated tokens that some tier should supply."""
         self.run = run
         self.tokens = run.end
+        self.use = CacheUse(replica.url, run.chain, run.tokens, run.end, run.scale)
         self.work = work
         self.started = now
         self.prefilled: float | None = None
@@ -102,6 +116,8 @@ class ReplicaPool:
         """Whether `max_in_flight` applies."""
         self.last_finish = -math.inf
         self.predictions = Predictions()
+        self.on_use: Callable[[CacheUse], None] = lambda _: None
+        """Other gateways on these replicas need to `hear` each."""
         self._turn = 0
         self._openings = _Openings()
         self.configure(urls, settings)
@@ -192,14 +208,21 @@ class ReplicaPool:
 
     def first_byte(self, ticket: Assignment, now: float) -> None:
         if ticket.prefilled is None:
-            ticket.prefilled = now
-            ticket.run.ready = True
-            ticket.replica.queue(-ticket.work, now)
+            self._end_prefill(ticket, now)
+            self.on_use(ticket.use)
+
+    def _end_prefill(self, ticket: Assignment, now: float) -> None:
+        ticket.prefilled = now
+        ticket.run.ready = True
+        ticket.replica.queue(-ticket.work, now)
 
     def finish(self, ticket: Assignment, usage: Usage | None, failed: bool, now: float) -> None:
         replica = ticket.replica
         served = usage is not None or ticket.prefilled is not None
-        self.first_byte(ticket, now)
+        if served:
+            self.first_byte(ticket, now)
+        else:
+            self._end_prefill(ticket, now)
         replica.in_flight -= 1
         replica.idle_since = self.last_finish = ticket.run.used_at = now
         if failed:
@@ -215,6 +238,16 @@ class ReplicaPool:
                 )
         elif not served:
             self.retract(ticket)
+
+    def hear(self, use: CacheUse, now: float) -> None:
+        """Without the others' prompts, a gateway cannot tell which of its own they have evicted."""
+        replica = next((each for each in self.replicas if each.url == use.url), None)
+        if replica is None:
+            return
+        is_shared = self.settings.shared_tier_tokens and use.chain
+        for cache in (replica.cache, self.shared_tier) if is_shared else (replica.cache,):
+            run = cache.stack.use(use.chain, use.tokens, use.total, use.scale)
+            run.held, run.ready, run.used_at = use.total, True, now
 
     def settle(self, ticket: Assignment, usage: Usage) -> float:
         """Corrects the replica's model from real usage. Returns real tokens to an estimated one."""
@@ -337,7 +370,9 @@ class ReplicaPool:
         cache, shared = replica.cache, self._in_shared_tier(request)
         cached = max(shared, cache.held(spans, max(cache.capacity, cache.host_tokens), self.scale))
         saved = int(self._saved(replica, spans, shared)) if shared or cache.host_tokens else cached
-        unseen = _unseen_history(request, spans[-1].links if spans else 0, replica.url == home)
+        # Once the picture covers the whole cache, what it lacks has been evicted.
+        is_home = replica.url == home and cache.stack.tokens < max(cache.size, cache.host_tokens)
+        unseen = _unseen_history(request, spans[-1].links if spans else 0, is_home)
         return max(cached, unseen), max(0, max(tokens, request.tokens[-1]) - max(saved, unseen))
 
     def _remember(self, cache: CacheModel, request: Request, tokens: int) -> LinkRun:
@@ -351,7 +386,7 @@ class ReplicaPool:
 
 
 def _unseen_history(request: Request, known_links: int, is_home: bool) -> int:
-    """Tokens that are probably cached, though their turn went through another gateway or left no hashes."""
+    """Tokens that are probably cached, though their turns went unheard or left no hashes."""
     history = len(request.chain) - 2  # All but the last reply and the new message.
-    is_unseen = known_links < history >= request.opening and (request.protected or is_home)
+    is_unseen = known_links < request.opening <= history and (request.protected or is_home)
     return request.tokens[history - 1] if is_unseen else 0

@@ -1,0 +1,95 @@
+"""Gateways on one Redis tell each other what their replicas have prefilled, so each sees whole caches."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from gateway.state.redis_link import FAILURES, Script
+from gateway.upstream.backend import Backend
+from gateway.upstream.quota import account_of
+from policies.routing.pool import CacheUse
+
+_SCRIPT = Script("gateway.upstream", "news.lua")
+_PAUSE_SECONDS = 0.25
+_SHORTEST_PAUSE_SECONDS = 0.01
+_LINK_BYTES = 16
+_MOST_LINKS_A_PROMPT = 8_192
+_MOST_UNSENT_LINKS = 65_536
+_MOST_UNSENT = 4_096
+"""With the links, about 1.5 MB. Past any of these limits, the others' picture is only less exact."""
+
+
+class _Item(Struct, array_like=True):
+    url: str
+    chain: bytes
+    tokens: Sequence[int]
+    total: int
+    scale: float
+
+    def use(self) -> CacheUse:
+        starts = range(0, len(self.chain), _LINK_BYTES)
+        chain = [int.from_bytes(self.chain[start : start + _LINK_BYTES]) for start in starts]
+        return CacheUse(self.url, chain, self.tokens, self.total, self.scale)
+
+
+class _News(Struct, array_like=True):
+    version: Literal[1]
+    items: list[_Item]
+
+
+class CacheNews:
+    """No request waits for it. News that misses Redis is dropped, since late news would mislead."""
+
+    def __init__(self, backend: Backend) -> None:
+        services = backend.services
+        assert services.state.link
+        self._state = services.state
+        self._link = services.state.link
+        self._clock = services.clock
+        self._backend = backend
+        self._pool = backend.fleet.pool
+        self._unsent: list[_Item] = []
+        self._unsent_links = 0
+        self._last_read = b""
+
+    async def run(self) -> None:
+        self._pool.on_use = self._note
+        while True:
+            items, self._unsent, self._unsent_links = self._unsent, [], 0
+            try:
+                self._last_read = await self._exchange(items) if self._state.is_whole else b""
+            except FAILURES:
+                self._last_read = b""
+            await asyncio.sleep(max(self._clock.real_seconds(_PAUSE_SECONDS), _SHORTEST_PAUSE_SECONDS))
+
+    def _note(self, use: CacheUse) -> None:
+        if len(self._unsent) < _MOST_UNSENT:
+            links = min(len(use.chain), _MOST_LINKS_A_PROMPT, _MOST_UNSENT_LINKS - self._unsent_links)
+            chain = b"".join([link.to_bytes(_LINK_BYTES) for link in use.chain[:links]])
+            self._unsent.append(_Item(use.url, chain, use.tokens[:links], use.total, use.scale))
+            self._unsent_links += links
+
+    async def _exchange(self, items: list[_Item]) -> bytes:
+        """Returns the id of the last entry that was read."""
+        link = self._link
+        # The others need the links as they are, and a guessed prompt could be tested against those.
+        ours = link.seal(msgspec.msgpack.encode(_News(1, items))) if items else b""
+        argument = msgspec.msgpack.encode((link.gateway_id, self._last_read.decode(), ours.decode()))
+        # A reload can change the replicas, and with them the name that a new gateway would use.
+        stream = link.hidden_name("news", account_of(self._backend.config).encode())
+        answer: list[bytes] = await link.run(_SCRIPT, [stream], argument)
+        for sealed in answer[1:]:
+            self._hear(sealed)
+        return answer[0]
+
+    def _hear(self, sealed: bytes) -> None:
+        try:
+            news = msgspec.msgpack.decode(self._link.unseal(sealed), type=_News)
+        except (ValueError, msgspec.DecodeError):
+            return  # It is damaged, or of a later version.
+        now = self._clock()
+        for item in news.items:
+            self._pool.hear(item.use(), now)

@@ -1,0 +1,141 @@
+"""Gateways on one Redis know what the others have put into an engine's cache, and pushed out of it."""
+
+import asyncio
+import base64
+import hashlib
+
+import msgspec
+import pytest
+from cryptography.fernet import Fernet
+
+from tests.gateway.harness import chat, text, until
+
+HISTORY = text(2000, "old")
+HASH_KEY = "a key for the tests"
+
+
+@pytest.fixture
+async def engine(start_provider):
+    return await start_provider(dialect="engine", cache_tokens=8000, prefill_rate=10**6)
+
+
+@pytest.fixture
+def start(start_gateway, redis_server, engine):
+    def start(namespace="warmgate", urls=()):
+        config = configuration(redis_server, urls or [engine.url], namespace)
+        return start_gateway(config=config, env={"WARMGATE_HASH_KEY": HASH_KEY})
+
+    return start
+
+
+def configuration(redis_server, urls, namespace="warmgate"):
+    return f"""policy = "demand-only"
+        redis = {{ url = "{redis_server.url}", namespace = "{namespace}" }}
+        [[upstreams]]
+        kind = "vllm"
+        urls = {urls}
+        pool = {{ cache_tokens = 8000 }}"""
+
+
+async def pictured(gateway):
+    return sum(replica["cached_tokens"] for replica in (await gateway.status())["upstreams"][0]["replicas"])
+
+
+async def hears(gateway, tokens):
+    async def has_heard():
+        return await pictured(gateway) >= tokens
+
+    await until(has_heard)
+
+
+async def predicted_and_reported(gateway, body):
+    """Of a gateway that has had no hit yet."""
+    reply = await (await gateway.post(body)).json()
+    await asyncio.sleep(0.2)
+    predicted = await gateway.metric("cache_predicted_tokens_total")
+    return predicted, reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+async def newest_entry(redis_server):
+    """Its stream, and its sealed news."""
+    with redis_server.client() as client:
+        (stream,) = await until(lambda: client.keys("*:news:*"))
+        ((_, fields),) = client.xrevrange(stream, count=1)
+    return stream, *fields.values()
+
+
+def cipher():
+    key = hashlib.blake2b(key=hashlib.blake2b(HASH_KEY.encode()).digest(), digest_size=32, person=b"seal")
+    return Fernet(base64.urlsafe_b64encode(key.digest()))
+
+
+async def test_a_prefix_that_another_gateway_sent_is_known_to_be_cached(start):
+    first, second, stranger = await asyncio.gather(start(), start(), start("elsewhere"))
+    await first.post(chat("one", HISTORY))
+    await hears(second, 1900)
+    predicted, reported = await predicted_and_reported(second, chat("two", HISTORY))
+    assert predicted == pytest.approx(reported, rel=0.1)
+    assert await predicted_and_reported(stranger, chat("six", HISTORY)) == (0, reported)
+    assert reported > 1900
+    assert await pictured(first) < 2500
+
+
+@pytest.mark.parametrize("label", ["public", "regulated"])
+async def test_a_prefix_that_another_gateway_evicted_is_known_to_be_gone(start, label):
+    first, second, stranger = await asyncio.gather(start(), start(), start("elsewhere"))
+    await second.post(chat("one", HISTORY))
+    await stranger.post(chat("one", text(2000, "own")))
+    for word in ("aaa", "bbb", "ccc"):
+        await first.post(chat(text(3000, word)), x_warmgate_class=label)
+    await hears(second, 8000)
+    await asyncio.sleep(1)  # The third may come in a message of its own.
+    assert await predicted_and_reported(second, chat("two", HISTORY)) == (0, 0)
+    predicted, reported = await predicted_and_reported(stranger, chat("two", text(2000, "own")))
+    assert (predicted > 1900, reported) == (True, 0)
+
+
+@pytest.mark.parametrize(("label", "has_links"), [("public", True), ("regulated", False)])
+async def test_news_is_sealed_and_has_no_hash_of_a_protected_prompt(start, redis_server, label, has_links):
+    await (await start()).post(chat("one", HISTORY), x_warmgate_class=label)
+    stream, sealed = await newest_entry(redis_server)
+    version, ((_, chain, _, total, _),) = msgspec.msgpack.decode(cipher().decrypt(sealed))
+    assert (version, bool(chain), total > 1900) == (1, has_links, True)
+    with redis_server.client() as client:
+        assert 0 < client.pttl(stream) <= 5000
+
+
+async def test_news_that_cannot_be_read_is_passed_over(start, redis_server):
+    first, second = await asyncio.gather(start(), start())
+    await first.post(chat("one", HISTORY))
+    stream, sealed = await newest_entry(redis_server)
+    later_version = cipher().encrypt(msgspec.msgpack.encode([2, []]))
+    with redis_server.client() as client:
+        for news in (b"", b"\xff", sealed[:-9], cipher().encrypt(b"\xc1"), later_version):
+            client.xadd(stream, {"another gateway": news})
+    await first.post(chat(text(3000, "new")))
+    await hears(second, 4900)
+
+
+async def test_news_goes_on_after_an_outage(start, redis_server):
+    first, second = await asyncio.gather(start(), start())
+    redis_server.kill()
+    await asyncio.gather(*(gateway.metric_reaches(0, "redis_up") for gateway in (first, second)))
+    assert (await first.post(chat("one", HISTORY))).status == 200
+    await asyncio.sleep(1)
+    redis_server.start()
+    await asyncio.gather(*(gateway.metric_reaches(1, "redis_up") for gateway in (first, second)))
+
+    async def has_heard_of_another():
+        await first.post(chat(text(500, "new")))
+        return await pictured(second)
+
+    assert await until(has_heard_of_another) < 1000
+
+
+async def test_a_reloaded_gateway_and_a_new_one_hear_each_other(start, start_provider, redis_server, engine):
+    urls = [engine.url, (await start_provider(dialect="engine")).url]
+    reloaded = await start(urls=urls)
+    await reloaded.reload(configuration(redis_server, [max(urls)]))
+    new = await start(urls=[max(urls)])
+    await new.post(chat("one", HISTORY))
+    await hears(reloaded, 1900)
