@@ -1,6 +1,7 @@
 """The admit phase: wait for room in every budget, then for a turn on a replica."""
 
 from collections.abc import Collection
+from functools import partial
 
 from gateway.budgets._guard import ReservationGuard
 from gateway.budgets.reservation import Budget, Costs, Reservation
@@ -30,9 +31,10 @@ class Application:
         attempt, prepared = self._attempt, self._attempt.prepared
         exchange, backend, request = prepared.exchange, prepared.backend, prepared.request
         prepared.channel.billing.check(exchange.reading.model, backend.config.name)
-        clock, replicas = backend.services.clock, backend.fleet.pool.replicas
-        if len(replicas) > 1 and backend.peers and request:
-            self._home = await backend.peers.home(request, [replica.url for replica in replicas])
+        clock, pool = backend.services.clock, backend.fleet.pool
+        if len(pool.replicas) > 1 and backend.peers and request:
+            urls = [replica.url for replica in pool.replicas]
+            self._home = await backend.peers.home(request, urls, partial(pool.known_links, request))
         arrived = clock()
         attempt.outlook = self._outlook = outlook = prepared.channel.forecasts.of(
             exchange.reading, exchange.body

@@ -1,12 +1,15 @@
 """Gateways on one Redis tell each other what their replicas have prefilled, so each sees whole caches."""
 
 import asyncio
-from collections.abc import Sequence
+import math
+import time
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from redis.exceptions import ResponseError
 
+from gateway.observe import log
 from gateway.state.redis_link import FAILURES, Script
 from gateway.upstream.backend import Backend
 from gateway.upstream.quota import account_of
@@ -15,17 +18,18 @@ from policies.routing.pool import CacheUse
 _SCRIPT = Script("gateway.upstream", "news.lua")
 _PAUSE_SECONDS = 0.25
 _SHORTEST_PAUSE_SECONDS = 0.01
+_LOG_SECONDS = 60
 _LINK_BYTES = 16
 _MOST_LINKS_A_PROMPT = 8_192
 _MOST_UNSENT_LINKS = 65_536
 _MOST_UNSENT = 4_096
-"""With the links, about 1.5 MB. Past any of these limits, the others' picture is only less exact."""
+"""With the links, under 2 MB. Past any of these limits, the others' picture is only less exact."""
 
 
 class _Item(Struct, array_like=True):
     url: str
     chain: bytes
-    tokens: Sequence[int]
+    tokens: list[int]
     total: int
     scale: float
 
@@ -54,6 +58,7 @@ class CacheNews:
         self._unsent: list[_Item] = []
         self._unsent_links = 0
         self._last_read = b""
+        self._logged_at = -math.inf
 
     async def run(self) -> None:
         self._pool.on_use = self._note
@@ -61,15 +66,19 @@ class CacheNews:
             items, self._unsent, self._unsent_links = self._unsent, [], 0
             try:
                 self._last_read = await self._exchange(items) if self._state.is_whole else b""
-            except FAILURES:
+            except FAILURES as error:
                 self._last_read = b""
+                # An outage has a log line of its own.
+                if isinstance(error, ResponseError) and time.monotonic() > self._logged_at + _LOG_SECONDS:
+                    self._logged_at = time.monotonic()
+                    log.warning("caches_not_shared", upstream=self._backend.config.name, cause=str(error))
             await asyncio.sleep(max(self._clock.real_seconds(_PAUSE_SECONDS), _SHORTEST_PAUSE_SECONDS))
 
     def _note(self, use: CacheUse) -> None:
         if len(self._unsent) < _MOST_UNSENT:
             links = min(len(use.chain), _MOST_LINKS_A_PROMPT, _MOST_UNSENT_LINKS - self._unsent_links)
             chain = b"".join([link.to_bytes(_LINK_BYTES) for link in use.chain[:links]])
-            self._unsent.append(_Item(use.url, chain, use.tokens[:links], use.total, use.scale))
+            self._unsent.append(_Item(use.url, chain, list(use.tokens[:links]), use.total, use.scale))
             self._unsent_links += links
 
     async def _exchange(self, items: list[_Item]) -> bytes:
@@ -83,6 +92,7 @@ class CacheNews:
         answer: list[bytes] = await link.run(_SCRIPT, [stream], argument)
         for sealed in answer[1:]:
             self._hear(sealed)
+            await asyncio.sleep(0)
         return answer[0]
 
     def _hear(self, sealed: bytes) -> None:

@@ -143,11 +143,14 @@ class Peers:
         self._queue(_Item(_END_SESSION, (0, session), scope, self._clock(), _DAY_SECONDS))
         await self.flush()
 
-    async def home(self, request: Request, urls: Iterable[str]) -> str | None:
-        """The replica that served this conversation last."""
+    async def home(
+        self, request: Request, urls: Iterable[str], known_links: Callable[[str], int] | None = None
+    ) -> str | None:
+        """The replica that served this conversation last, unless that turn is among its `known_links`."""
         if stored := await self._state.load(*self._record_of(self._warmer.named(request).conversation)):
-            digest = msgspec.msgpack.decode(stored)[3]
-            return next((url for url in urls if xxh3_64_hexdigest(url.encode()) == digest), None)
+            links, digest = msgspec.msgpack.decode(stored)[2:4]
+            home = next((url for url in urls if xxh3_64_hexdigest(url.encode()) == digest), None)
+            return None if home and known_links and known_links(home) >= links else home
         return None
 
     async def claim(self, warm: Warm) -> tuple[Owner, float]:

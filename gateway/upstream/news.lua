@@ -1,7 +1,7 @@
 -- Adds a gateway's news to the stream KEYS[1], and reads the others'.
 -- ARGV[1], in MessagePack: {gateway, the last id that it read, its news}. The last two may be empty.
 -- Returns {the last id read, the others' news...}.
-local KEPT_MS = 5000
+local KEPT_MS = 2000
 
 local gateway, last_read, news = unpack(cmsgpack.unpack(ARGV[1]))
 local time = redis.call('TIME')

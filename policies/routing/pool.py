@@ -4,7 +4,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from xxhash import xxh3_64_intdigest
 
 from policies.events import Request, Usage
@@ -23,6 +23,7 @@ EVICTED_CREDIT = 0.1
 IDLE_SECONDS = 30.0
 """A prefix that has been idle this long is half as likely to be wanted as one just used."""
 _RECENT_CONVERSATIONS = 64
+_GROWTH_TO_TELL = 1.05
 _CONVERSATIONS_TO_SPREAD = 3
 
 
@@ -171,6 +172,13 @@ class ReplicaPool:
         """False once it is removed, or ejected while another is not."""
         return replica in self._in_service(self.replicas, now)
 
+    def known_links(self, request: Request, url: str) -> int:
+        """How much of a request is known to have gone to this replica, even if it was evicted since."""
+        stacks = (replica.cache.stack for replica in self.replicas if replica.url == url)
+        return max(
+            (span.links for stack in stacks for span in stack.match(request.chain, request.tokens)), default=0
+        )
+
     def uncached(self, replica: Replica, request: Request | None, tokens: int, home: str | None) -> int:
         """The prefill work that a request would be for this replica now."""
         spans = replica.cache.stack.match(request.chain, request.tokens) if request else []
@@ -209,7 +217,8 @@ class ReplicaPool:
     def first_byte(self, ticket: Assignment, now: float) -> None:
         if ticket.prefilled is None:
             self._end_prefill(ticket, now)
-            self.on_use(ticket.use)
+            if ticket.use.chain:
+                self.on_use(ticket.use)
 
     def _end_prefill(self, ticket: Assignment, now: float) -> None:
         ticket.prefilled = now
@@ -219,9 +228,8 @@ class ReplicaPool:
     def finish(self, ticket: Assignment, usage: Usage | None, failed: bool, now: float) -> None:
         replica = ticket.replica
         served = usage is not None or ticket.prefilled is not None
-        if served:
-            self.first_byte(ticket, now)
-        else:
+        was_told = ticket.prefilled is not None and ticket.use.chain
+        if ticket.prefilled is None:
             self._end_prefill(ticket, now)
         replica.in_flight -= 1
         replica.idle_since = self.last_finish = ticket.run.used_at = now
@@ -238,16 +246,23 @@ class ReplicaPool:
                 )
         elif not served:
             self.retract(ticket)
+        # The reply takes up room too. With no links to replace it by, a prompt can be told only once.
+        if served and (not was_told or ticket.run.end > _GROWTH_TO_TELL * ticket.tokens):
+            self.on_use(structs.replace(ticket.use, total=ticket.run.end, scale=ticket.run.scale))
 
     def hear(self, use: CacheUse, now: float) -> None:
         """Without the others' prompts, a gateway cannot tell which of its own they have evicted."""
         replica = next((each for each in self.replicas if each.url == use.url), None)
         if replica is None:
             return
-        is_shared = self.settings.shared_tier_tokens and use.chain
-        for cache in (replica.cache, self.shared_tier) if is_shared else (replica.cache,):
-            run = cache.stack.use(use.chain, use.tokens, use.total, use.scale)
-            run.held, run.ready, run.used_at = use.total, True, now
+        run = replica.cache.stack.use(use.chain, use.tokens, use.total, use.scale)
+        run.ready, run.used_at = True, now
+        if not use.chain:
+            return
+        if use.total < use.tokens[-1]:
+            run.held = use.total
+        elif self.settings.shared_tier_tokens:
+            self.shared_tier.stack.use(use.chain, use.tokens, use.tokens[-1], use.scale)
 
     def settle(self, ticket: Assignment, usage: Usage) -> float:
         """Corrects the replica's model from real usage. Returns real tokens to an estimated one."""
@@ -370,9 +385,10 @@ class ReplicaPool:
         cache, shared = replica.cache, self._in_shared_tier(request)
         cached = max(shared, cache.held(spans, max(cache.capacity, cache.host_tokens), self.scale))
         saved = int(self._saved(replica, spans, shared)) if shared or cache.host_tokens else cached
-        # Once the picture covers the whole cache, what it lacks has been evicted.
-        is_home = replica.url == home and cache.stack.tokens < max(cache.size, cache.host_tokens)
-        unseen = _unseen_history(request, spans[-1].links if spans else 0, is_home)
+        known = spans[-1].links if spans else 0
+        # A conversation that a full picture lacks altogether was probably evicted long ago.
+        is_forgotten = known < request.opening and cache.stack.tokens >= max(cache.size, cache.host_tokens)
+        unseen = _unseen_history(request, known, replica.url == home and not is_forgotten)
         return max(cached, unseen), max(0, max(tokens, request.tokens[-1]) - max(saved, unseen))
 
     def _remember(self, cache: CacheModel, request: Request, tokens: int) -> LinkRun:
@@ -388,5 +404,5 @@ class ReplicaPool:
 def _unseen_history(request: Request, known_links: int, is_home: bool) -> int:
     """Tokens that are probably cached, though their turns went unheard or left no hashes."""
     history = len(request.chain) - 2  # All but the last reply and the new message.
-    is_unseen = known_links < request.opening <= history and (request.protected or is_home)
+    is_unseen = known_links < history >= request.opening and (request.protected or is_home)
     return request.tokens[history - 1] if is_unseen else 0

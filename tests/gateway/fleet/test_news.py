@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from cryptography.fernet import Fernet
 
-from tests.gateway.harness import chat, text, until
+from tests.gateway.harness import chat, free_port, text, until
 
 HISTORY = text(2000, "old")
 HASH_KEY = "a key for the tests"
@@ -21,15 +21,15 @@ async def engine(start_provider):
 
 @pytest.fixture
 def start(start_gateway, redis_server, engine):
-    def start(namespace="warmgate", urls=()):
-        config = configuration(redis_server, urls or [engine.url], namespace)
+    def start(namespace="warmgate", urls=(), policy="demand-only"):
+        config = configuration(redis_server, urls or [engine.url], namespace, policy)
         return start_gateway(config=config, env={"WARMGATE_HASH_KEY": HASH_KEY})
 
     return start
 
 
-def configuration(redis_server, urls, namespace="warmgate"):
-    return f"""policy = "demand-only"
+def configuration(redis_server, urls, namespace="warmgate", policy="demand-only"):
+    return f"""policy = "{policy}"
         redis = {{ url = "{redis_server.url}", namespace = "{namespace}" }}
         [[upstreams]]
         kind = "vllm"
@@ -94,6 +94,41 @@ async def test_a_prefix_that_another_gateway_evicted_is_known_to_be_gone(start, 
     assert (predicted > 1900, reported) == (True, 0)
 
 
+async def test_a_history_is_not_taken_for_cached_because_its_replica_is_known(start, engine):
+    """The second replica is down, so that all goes to one, in a pool that still asks for homes."""
+    gateway = await start(urls=[engine.url, f"http://127.0.0.1:{free_port()}"])
+    await until(lambda: gateway.events("replica_ejected"))
+    body = chat("one", HISTORY)
+    await gateway.post(body)
+    for word in ("aaa", "bbb", "ccc"):
+        await gateway.post(chat(text(3000, word)))
+    body["messages"] += [{"role": role, "content": "more"} for role in ("assistant", "user") * 2]
+    assert await predicted_and_reported(gateway, body) == (0, 0)
+
+
+async def test_a_refill_is_heard(start, engine):
+    first, second = await asyncio.gather(start(policy="learned"), start())
+    for question in "abcd":
+        await first.post(chat(question, HISTORY))
+    for word in ("aaa", "bbb", "ccc"):
+        await first.post(chat(text(3000, word)))
+    await until(lambda: first.events("warm"))
+    await asyncio.sleep(2)  # For its other steps, and the news of them.
+    predicted, reported = await predicted_and_reported(second, chat("two", HISTORY))
+    assert predicted == pytest.approx(reported, rel=0.1)
+    assert reported > 1900
+
+
+async def test_a_redis_that_refuses_the_news_is_logged_once_and_harms_no_request(start, redis_server):
+    gateway = await start()
+    with redis_server.client() as client:
+        client.execute_command("ACL", "SETUSER", "default", "-@stream")
+    await until(lambda: gateway.events("caches_not_shared"))
+    assert (await gateway.post(chat("one", HISTORY))).status == 200
+    await asyncio.sleep(1)
+    assert len(gateway.events("caches_not_shared")) == 1
+
+
 @pytest.mark.parametrize(("label", "has_links"), [("public", True), ("regulated", False)])
 async def test_news_is_sealed_and_has_no_hash_of_a_protected_prompt(start, redis_server, label, has_links):
     await (await start()).post(chat("one", HISTORY), x_warmgate_class=label)
@@ -101,7 +136,7 @@ async def test_news_is_sealed_and_has_no_hash_of_a_protected_prompt(start, redis
     version, ((_, chain, _, total, _),) = msgspec.msgpack.decode(cipher().decrypt(sealed))
     assert (version, bool(chain), total > 1900) == (1, has_links, True)
     with redis_server.client() as client:
-        assert 0 < client.pttl(stream) <= 5000
+        assert 0 < client.pttl(stream) <= 2000
 
 
 async def test_news_that_cannot_be_read_is_passed_over(start, redis_server):

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from policies.events import Usage
 from policies.routing.pool import ReplicaPool
@@ -21,9 +22,11 @@ def turn(chat, links):
     return request(("system", 500), *((f"{chat} {link}", 200) for link in range(links)))
 
 
-def send(pool, sent, is_answered=True):
+def send(pool, sent, is_answered=True, output=0, streams=False):
     ticket = pool.route(sent, sent.tokens[-1], 0.0)
-    pool.finish(ticket, Usage(sent.tokens[-1]) if is_answered else None, not is_answered, 0.0)
+    if streams:
+        pool.first_byte(ticket, 0.0)
+    pool.finish(ticket, Usage(sent.tokens[-1], output) if is_answered else None, not is_answered, 0.0)
 
 
 def uncached(pool, sent, home=None):
@@ -40,8 +43,11 @@ def test_each_of_three_gateways_expects_what_one_alone_would(seed, tiers):
         links[chat] += draw.randint(1, 5)
         sent = turn(chat, links[chat])
         assert {uncached(pool, sent) for pool in several} == {uncached(alone, sent)}
-        send(alone, sent)
-        send(draw.choice(several), sent)
+        reply = {"output": draw.choice([0, sent.tokens[-1] // 4]), "streams": draw.random() < 0.5}
+        if draw.random() < 0.1:
+            sent = request((f"secret {draw.random()}", 700), protected=True)
+        send(alone, sent, **reply)
+        send(draw.choice(several), sent, **reply)
 
 
 @pytest.mark.parametrize(("is_answered", "left"), [(True, 0), (False, 900)])
@@ -51,11 +57,18 @@ def test_only_what_was_prefilled_is_told(is_answered, left):
     assert uncached(second, turn("a", 2)) == left
 
 
-def test_a_conversations_home_counts_only_while_the_picture_may_lack_it():
+def test_a_home_does_not_vouch_for_a_conversation_that_a_full_picture_lacks():
     (pool,) = pools(1)
     assert uncached(pool, turn("unheard", 10), home="r0") == 400
     send(pool, turn("known", 3))
-    assert uncached(pool, turn("known", 10), home="r0") == 1400
     send(pool, request(("large", 12_000)))
-    assert uncached(pool, turn("known", 10), home="r0") == 2500
+    assert uncached(pool, turn("known", 10), home="r0") == 400
     assert uncached(pool, turn("unheard", 10), home="r0") == 2500
+
+
+def test_another_gateways_lower_estimate_does_not_cut_a_known_prompt_short():
+    first, second = pools(2)
+    send(second, turn("a", 10))
+    earlier = turn("a", 2)
+    send(first, replace(earlier, tokens=[size - 1 for size in earlier.tokens]))
+    assert uncached(second, turn("a", 10)) == 0
