@@ -23,7 +23,7 @@ _LINK_BYTES = 16
 _MOST_LINKS_A_PROMPT = 8_192
 _MOST_UNSENT_LINKS = 65_536
 _MOST_UNSENT = 4_096
-"""With the links, under 2 MB. Past any of these limits, the others' picture is only less exact."""
+"""With the links, about 2 MB. Past any of these limits, the others' picture is only less exact."""
 
 
 class _Item(Struct, array_like=True):
@@ -32,11 +32,12 @@ class _Item(Struct, array_like=True):
     tokens: list[int]
     total: int
     scale: float
+    is_correction: bool
 
     def use(self) -> CacheUse:
         starts = range(0, len(self.chain), _LINK_BYTES)
         chain = [int.from_bytes(self.chain[start : start + _LINK_BYTES]) for start in starts]
-        return CacheUse(self.url, chain, self.tokens, self.total, self.scale)
+        return CacheUse(self.url, chain, self.tokens, self.total, self.scale, self.is_correction)
 
 
 class _News(Struct, array_like=True):
@@ -78,7 +79,8 @@ class CacheNews:
         if len(self._unsent) < _MOST_UNSENT:
             links = min(len(use.chain), _MOST_LINKS_A_PROMPT, _MOST_UNSENT_LINKS - self._unsent_links)
             chain = b"".join([link.to_bytes(_LINK_BYTES) for link in use.chain[:links]])
-            self._unsent.append(_Item(use.url, chain, list(use.tokens[:links]), use.total, use.scale))
+            tokens = list(use.tokens[:links])
+            self._unsent.append(_Item(use.url, chain, tokens, use.total, use.scale, use.is_correction))
             self._unsent_links += links
 
     async def _exchange(self, items: list[_Item]) -> bytes:

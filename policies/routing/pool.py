@@ -23,7 +23,7 @@ EVICTED_CREDIT = 0.1
 IDLE_SECONDS = 30.0
 """A prefix that has been idle this long is half as likely to be wanted as one just used."""
 _RECENT_CONVERSATIONS = 64
-_GROWTH_TO_TELL = 1.05
+_ERROR_TO_CORRECT = 0.05
 _CONVERSATIONS_TO_SPREAD = 3
 
 
@@ -37,6 +37,8 @@ class CacheUse(Struct, frozen=True):
     total: int
     """Estimated tokens. A step ends before its last link does."""
     scale: float
+    is_correction: bool = False
+    """It gives the real size, with the reply, of a prompt that was told before."""
 
 
 class Assignment:
@@ -217,8 +219,7 @@ class ReplicaPool:
     def first_byte(self, ticket: Assignment, now: float) -> None:
         if ticket.prefilled is None:
             self._end_prefill(ticket, now)
-            if ticket.use.chain:
-                self.on_use(ticket.use)
+            self.on_use(ticket.use)
 
     def _end_prefill(self, ticket: Assignment, now: float) -> None:
         ticket.prefilled = now
@@ -228,8 +229,9 @@ class ReplicaPool:
     def finish(self, ticket: Assignment, usage: Usage | None, failed: bool, now: float) -> None:
         replica = ticket.replica
         served = usage is not None or ticket.prefilled is not None
-        was_told = ticket.prefilled is not None and ticket.use.chain
-        if ticket.prefilled is None:
+        if served:
+            self.first_byte(ticket, now)
+        else:
             self._end_prefill(ticket, now)
         replica.in_flight -= 1
         replica.idle_since = self.last_finish = ticket.run.used_at = now
@@ -246,16 +248,19 @@ class ReplicaPool:
                 )
         elif not served:
             self.retract(ticket)
-        # The reply takes up room too. With no links to replace it by, a prompt can be told only once.
-        if served and (not was_told or ticket.run.end > _GROWTH_TO_TELL * ticket.tokens):
-            self.on_use(structs.replace(ticket.use, total=ticket.run.end, scale=ticket.run.scale))
 
     def hear(self, use: CacheUse, now: float) -> None:
         """Without the others' prompts, a gateway cannot tell which of its own they have evicted."""
         replica = next((each for each in self.replicas if each.url == use.url), None)
         if replica is None:
             return
-        run = replica.cache.stack.use(use.chain, use.tokens, use.total, use.scale)
+        stack = replica.cache.stack
+        if use.is_correction:
+            if run := stack.run_ending(use.chain, use.tokens):
+                run.end, run.scale = use.total, use.scale
+                stack.weigh(run)
+            return
+        run = stack.use(use.chain, use.tokens, use.total, use.scale)
         run.ready, run.used_at = True, now
         if not use.chain:
             return
@@ -274,6 +279,11 @@ class ReplicaPool:
         run.scale = scale
         run.end = ticket.tokens + round(usage.output_tokens / scale)
         cache.stack.weigh(run)
+        told = ticket.use
+        if told.chain and not math.isclose(
+            run.end * scale, told.total * told.scale, rel_tol=_ERROR_TO_CORRECT
+        ):
+            self.on_use(structs.replace(told, total=run.end, scale=scale, is_correction=True))
         if ticket.alone and ticket.prefilled is not None and not (usage.read_tokens is None and ticket.spans):
             cold = usage.input_tokens - (usage.read_tokens or 0)
             replica.timed_prefill(cold, ticket.prefilled - ticket.started)

@@ -140,6 +140,12 @@ class PrefixStack:
             start = stop
         return spans
 
+    def run_ending(self, chain: Sequence[int], tokens: Sequence[int]) -> LinkRun | None:
+        """The run that ends where this prompt does. None if it is gone, or a longer prompt took it over."""
+        spans = self.match(chain, tokens)
+        run = self._runs[spans[-1].stamp] if spans else None
+        return run if run and run.chain[-1] == chain[-1] else None
+
     def run_at(self, depth: float) -> LinkRun | None:
         """What lies under this many tokens. None beyond the bottom."""
         stamp = self._sizes.stamp_at(depth)

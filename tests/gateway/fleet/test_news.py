@@ -106,6 +106,24 @@ async def test_a_history_is_not_taken_for_cached_because_its_replica_is_known(st
     assert await predicted_and_reported(gateway, body) == (0, 0)
 
 
+async def test_a_turn_that_went_unheard_draws_the_next_to_its_replica(
+    start, start_provider, redis_server, engine
+):
+    engines = [engine, await start_provider(dialect="engine")]
+    with redis_server.client() as client:
+        client.execute_command("ACL", "SETUSER", "default", "-@stream")
+    first, second = await asyncio.gather(*(start(urls=[each.url for each in engines]) for _ in range(2)))
+    bodies = [chat(text(500, word)) for word in ("aaa", "bbb", "ccc", "ddd")]
+    for body in bodies:
+        await first.post(body)
+    await asyncio.sleep(0.5)
+    for body in reversed(bodies):
+        body["messages"] += [{"role": role, "content": "more"} for role in ("assistant", "user")]
+        reply = await (await second.post(body)).json()
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 400
+    assert all(any(call.body for call in each.log) for each in engines)
+
+
 async def test_a_refill_is_heard(start, engine):
     first, second = await asyncio.gather(start(policy="learned"), start())
     for question in "abcd":
@@ -133,7 +151,7 @@ async def test_a_redis_that_refuses_the_news_is_logged_once_and_harms_no_request
 async def test_news_is_sealed_and_has_no_hash_of_a_protected_prompt(start, redis_server, label, has_links):
     await (await start()).post(chat("one", HISTORY), x_warmgate_class=label)
     stream, sealed = await newest_entry(redis_server)
-    version, ((_, chain, _, total, _),) = msgspec.msgpack.decode(cipher().decrypt(sealed))
+    version, ((_, chain, _, total, *_), *_) = msgspec.msgpack.decode(cipher().decrypt(sealed))
     assert (version, bool(chain), total > 1900) == (1, has_links, True)
     with redis_server.client() as client:
         assert 0 < client.pttl(stream) <= 2000

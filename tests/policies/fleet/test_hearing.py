@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from policies.events import Usage
+from policies.routing._steps import cut_at
 from policies.routing.pool import ReplicaPool
 from policies.routing.settings import PoolSettings
 from tests.policies.fleet.traffic import request
@@ -45,7 +46,7 @@ def test_each_of_three_gateways_expects_what_one_alone_would(seed, tiers):
         assert {uncached(pool, sent) for pool in several} == {uncached(alone, sent)}
         reply = {"output": draw.choice([0, sent.tokens[-1] // 4]), "streams": draw.random() < 0.5}
         if draw.random() < 0.1:
-            sent = request((f"secret {draw.random()}", 700), protected=True)
+            sent, reply["output"] = request((f"secret {draw.random()}", 700), protected=True), 0
         send(alone, sent, **reply)
         send(draw.choice(several), sent, **reply)
 
@@ -72,3 +73,28 @@ def test_another_gateways_lower_estimate_does_not_cut_a_known_prompt_short():
     earlier = turn("a", 2)
     send(first, replace(earlier, tokens=[size - 1 for size in earlier.tokens]))
     assert uncached(second, turn("a", 10)) == 0
+
+
+def test_a_step_is_heard_only_as_far_as_it_went():
+    first, second = pools(2)
+    sent = request(("long", 5000))
+    step = first.assign_part(first.replicas[0], sent, cut_at(sent.tokens, 2000), 2000, 0.0)
+    first.finish(step, Usage(2000), False, 0.0)
+    assert uncached(second, sent) == 3000
+
+
+def test_a_prompts_real_size_is_heard():
+    first, second = pools(2)
+    first.finish(first.route(turn("a", 2), 900, 0.0), Usage(1800), False, 0.0)
+    assert second.replicas[0].cache.stack.tokens == 1800
+
+
+@pytest.mark.parametrize(("next_turn_came_first", "tokens"), [(False, 3900), (True, 4500)])
+def test_a_reply_counts_once(next_turn_came_first, tokens):
+    first, second = pools(2)
+    ticket = first.route(turn("a", 2), 900, 0.0)
+    first.first_byte(ticket, 0.0)
+    if next_turn_came_first:
+        send(second, turn("a", 20))
+    first.finish(ticket, Usage(900, 3000), False, 0.0)
+    assert second.replicas[0].cache.stack.tokens == tokens
