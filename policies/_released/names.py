@@ -138,7 +138,13 @@ RENAMED = {
         "NEVER": "policies._prefix:NEVER",
     },
     "policies.limits.meters": {"HOLD_MS": "PLACE_KEPT_MS"},
-    "policies.routing.pool": {"Ticket": "Assignment", "Pool": "ReplicaPool"},
+    "policies.routing.pool": {
+        "Ticket": "Assignment",
+        "Pool": "ReplicaPool",
+        "PREFILL_WEIGHT": "policies.routing._placement:PREFILL_WEIGHT",
+        "MOVING_TOKENS": "policies.routing._placement:MOVING_TOKENS",
+        "EVICTED_CREDIT": "policies.routing._placement:EVICTED_CREDIT",
+    },
     "policies.routing.refills": {"Refiller": "RefillPlanner"},
     "policies.routing.stack": {"Run": "LinkRun"},
 }

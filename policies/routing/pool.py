@@ -1,30 +1,19 @@
-"""Sends each request where its first token should come soonest, and learns from how it went."""
+"""Follows each request on a pool's replicas, and learns their caches from how it went."""
 
 import math
-from collections import Counter, deque
 from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct, structs
-from xxhash import xxh3_64_intdigest
 
 from policies.events import Request, Usage
+from policies.routing._placement import Placement
 from policies.routing._steps import Cut
 from policies.routing.cache import CacheModel
 from policies.routing.replica import Replica
 from policies.routing.settings import PoolSettings
 from policies.routing.stack import LinkRun, Span
 
-PREFILL_WEIGHT = 6
-"""A token prefilled again costs this request its time, delays those behind it and evicts another."""
-MOVING_TOKENS = 1_024
-"""What a conversation's own replica may be worse by, so that short histories stay put too."""
-EVICTED_CREDIT = 0.1
-"""The chance that what the model takes for evicted is still there."""
-IDLE_SECONDS = 30.0
-"""A prefix that has been idle this long is half as likely to be wanted as one just used."""
-_RECENT_CONVERSATIONS = 64
 _ERROR_TO_CORRECT = 0.05
-_CONVERSATIONS_TO_SPREAD = 3
 
 
 class CacheUse(Struct, frozen=True):
@@ -87,26 +76,6 @@ class Predictions(Struct):
         self.mispredicted += abs(predicted - reported)
 
 
-class _Openings:
-    """Which shared prefixes recent conversations began with."""
-
-    def __init__(self) -> None:
-        self._recent: deque[int] = deque()
-        self._counts: Counter[int] = Counter()
-
-    def add(self, link: int) -> float:
-        """Returns the prefix's share of them, or 0 while there are too few to tell."""
-        self._recent.append(link)
-        self._counts[link] += 1
-        if len(self._recent) > _RECENT_CONVERSATIONS:
-            oldest = self._recent.popleft()
-            self._counts[oldest] -= 1
-            if not self._counts[oldest]:
-                del self._counts[oldest]
-        count = self._counts[link]
-        return count / len(self._recent) if count >= _CONVERSATIONS_TO_SPREAD else 0.0
-
-
 class ReplicaPool:
     """One upstream's replicas. A request is given one by `choose`, and is sent to it with `assign`."""
 
@@ -122,7 +91,7 @@ class ReplicaPool:
         self.on_use: Callable[[CacheUse], None] = lambda _: None
         """Other gateways on these replicas need to `hear` each."""
         self._turn = 0
-        self._openings = _Openings()
+        self._placement = Placement(self)
         self.configure(urls, settings)
 
     def configure(self, urls: Sequence[str], settings: PoolSettings) -> None:
@@ -158,7 +127,7 @@ class ReplicaPool:
         choices = self._choices(now, avoid)
         routing = self.settings.routing
         if request is not None and routing == "cache-aware" and len(choices) > 1:
-            return self._soonest(request, choices, home, now)
+            return self._placement.soonest(request, choices, home, now)
         self._turn += 1
         first = self._turn % len(choices)
         in_turn = choices[first:] + choices[:first]
@@ -184,7 +153,7 @@ class ReplicaPool:
     def uncached(self, replica: Replica, request: Request | None, tokens: int, home: str | None) -> int:
         """The prefill work that a request would be for this replica now."""
         spans = replica.cache.stack.match(request.chain, request.tokens) if request else []
-        return self._outlook(replica, request, spans, tokens, home)[1]
+        return self._placement.outlook(replica, request, spans, tokens, home)[1]
 
     def assign(
         self, replica: Replica, request: Request | None, tokens: int, now: float, home: str | None = None
@@ -192,7 +161,7 @@ class ReplicaPool:
         cache = replica.cache
         spans = cache.stack.match(request.chain, request.tokens) if request else []
         held = cache.held(spans, cache.capacity, self.scale)
-        expected, work = self._outlook(replica, request, spans, tokens, home)
+        expected, work = self._placement.outlook(replica, request, spans, tokens, home)
         if request is None:
             run = cache.stack.use((), (), tokens, self.scale)
         else:
@@ -307,100 +276,6 @@ class ReplicaPool:
         replicas = self._in_service(replicas, now)
         return [replica for replica in replicas if replica.load < self._cap] or replicas
 
-    def _soonest(self, request: Request, choices: list[Replica], home: str | None, now: float) -> Replica:
-        matches = [replica.cache.stack.match(request.chain, request.tokens) for replica in choices]
-        known = [spans[-1].links if spans else 0 for spans in matches]
-        shared = self._in_shared_tier(request)
-        saved = [self._saved(replica, spans, shared) for replica, spans in zip(choices, matches, strict=True)]
-        own = self._own_replica(request, choices, known, home)
-        if own is None:
-            self._spread(request, known, saved)
-        else:
-            saved[own] = max(saved[own], _unseen_history(request, known[own], choices[own].url == home))
-            saved[own] += MOVING_TOKENS / PREFILL_WEIGHT
-
-        def cost(index: int) -> tuple[float, int]:
-            replica = choices[index]
-            cold = max(0.0, request.tokens[-1] - saved[index])
-            # What is cached overtakes those who wait in the gateway.
-            overtaken = replica.waiting_tokens * (1 - cold / max(1, request.tokens[-1]))
-            evicted = self._eviction_cost(replica, cold, now)
-            wait = replica.backlog(now) - overtaken
-            return wait + PREFILL_WEIGHT * (evicted - saved[index]), replica.conversations
-
-        best = min(range(len(choices)), key=cost)
-        choices[best].conversations += best != own
-        return choices[best]
-
-    def _own_replica(
-        self, request: Request, choices: list[Replica], known: list[int], home: str | None
-    ) -> int | None:
-        """Where this conversation's history is, if it has one."""
-        indexes = range(len(choices))
-        if request.protected:
-            # Nothing of it is remembered, so its name alone picks the replica.
-            name = request.chain[request.opening - 1] % 2**64
-            return max(indexes, key=lambda index: xxh3_64_intdigest(choices[index].url.encode(), name))
-        for index in indexes:
-            if choices[index].url == home:
-                return index
-        longest = max(indexes, key=known.__getitem__)
-        return longest if known[longest] >= request.opening else None
-
-    def _spread(self, request: Request, known: list[int], saved: list[float]) -> None:
-        """Lets a new conversation take its prefix to one more replica, if its holders have too many."""
-        shared = request.opening - 1
-        if not shared:
-            return
-        share = self._openings.add(request.chain[shared - 1])
-        holders = sum(links >= shared for links in known)
-        if share * len(known) > holders + 0.5:
-            saved[:] = [0.0] * len(saved)
-
-    def _in_shared_tier(self, request: Request) -> int:
-        if not self.settings.shared_tier_tokens:
-            return 0
-        tier = self.shared_tier
-        return tier.held(tier.stack.match(request.chain, request.tokens), tier.capacity, self.scale)
-
-    def _saved(self, replica: Replica, spans: list[Span], in_shared_tier: int) -> float:
-        """The prefill tokens' worth of time that this replica's caches would save."""
-        cache = replica.cache
-        local = cache.held(spans, cache.capacity, self.scale)
-        in_host_tier = cache.held(spans, cache.host_tokens, self.scale) if cache.host_tokens else 0
-        in_tier = max(local, in_host_tier, in_shared_tier)
-        evicted = max(0, spans[-1].stop - in_tier) if spans else 0
-        return local + (in_tier - local) * (1 - self.settings.tier_cost) + evicted * EVICTED_CREDIT
-
-    def _eviction_cost(self, replica: Replica, new_tokens: float, now: float) -> float:
-        """The tokens that others would have to prefill again, had these pushed theirs out of the cache."""
-        cache = replica.cache
-        if new_tokens <= 0 or self.settings.shared_tier_tokens:
-            return 0.0
-        # Those who wait for this replica evict the oldest entries first.
-        depth = (
-            max(cache.capacity, cache.host_tokens) - (replica.waiting_tokens + new_tokens / 2) * self.scale
-        )
-        victim = cache.stack.run_at(max(0, depth))
-        if victim is None:
-            return 0.0
-        return new_tokens / (1 + max(0.0, now - victim.used_at) / IDLE_SECONDS)
-
-    def _outlook(
-        self, replica: Replica, request: Request | None, spans: list[Span], tokens: int, home: str | None
-    ) -> tuple[int, int]:
-        """The tokens that should be cached, in any tier, and the prefill work that should be left."""
-        if request is None:
-            return 0, tokens
-        cache, shared = replica.cache, self._in_shared_tier(request)
-        cached = max(shared, cache.held(spans, max(cache.capacity, cache.host_tokens), self.scale))
-        saved = int(self._saved(replica, spans, shared)) if shared or cache.host_tokens else cached
-        known = spans[-1].links if spans else 0
-        # A conversation that a full picture lacks altogether was probably evicted long ago.
-        is_forgotten = known < request.opening and cache.stack.tokens >= max(cache.size, cache.host_tokens)
-        unseen = _unseen_history(request, known, replica.url == home and not is_forgotten)
-        return max(cached, unseen), max(0, max(tokens, request.tokens[-1]) - max(saved, unseen))
-
     def _remember(self, cache: CacheModel, request: Request, tokens: int) -> LinkRun:
         if request.protected:
             for model in (self.shared_tier, *(replica.cache for replica in self.replicas)):
@@ -409,10 +284,3 @@ class ReplicaPool:
         if self.settings.shared_tier_tokens:
             self.shared_tier.stack.use(request.chain, request.tokens, tokens, self.scale)
         return cache.stack.use(request.chain, request.tokens, tokens, self.scale)
-
-
-def _unseen_history(request: Request, known_links: int, is_home: bool) -> int:
-    """Tokens that are probably cached, though their turns went unheard or left no hashes."""
-    history = len(request.chain) - 2  # All but the last reply and the new message.
-    is_unseen = known_links < history >= request.opening and (request.protected or is_home)
-    return request.tokens[history - 1] if is_unseen else 0
