@@ -12,6 +12,7 @@ import msgspec
 from gateway.observe._spool import Spool
 
 _FLUSH_SECONDS = 0.05
+_REPEAT_SECONDS = 60
 _STANDARD_ERROR = 2
 _LEVELS = logging.getLevelNamesMapping()
 
@@ -29,6 +30,21 @@ class _LibraryRecords(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         failure = record.exc_info[1] if record.exc_info else None
         warning("library_error", logger=record.name, **(describe(failure) if failure else {}))
+
+
+class Repeats:
+    """Keeps a failure that goes on from filling the log."""
+
+    def __init__(self) -> None:
+        self._quiet_until: dict[str, float] = {}
+
+    def is_due(self, kind: str) -> bool:
+        """True once a minute for each kind."""
+        now = time.monotonic()
+        if now < self._quiet_until.get(kind, now):
+            return False
+        self._quiet_until[kind] = now + _REPEAT_SECONDS
+        return True
 
 
 def configure(level: str) -> None:

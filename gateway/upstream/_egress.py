@@ -4,7 +4,6 @@ import fnmatch
 import functools
 import os
 import re
-import time
 import urllib.request
 from collections.abc import Callable, Iterable, Mapping
 
@@ -25,7 +24,6 @@ FRAMING_HEADERS = (
 _NEVER_FROM_A_CLIENT = (*FRAMING_HEADERS, *CREDENTIAL_HEADERS, "content-type", "cookie", "x-warmgate-*")
 _NEVER_TO_A_CLIENT = (*FRAMING_HEADERS, *CREDENTIAL_HEADERS, "set-cookie", "location")
 _NAMES_REMEMBERED = 512
-_SECONDS_BETWEEN_REPORTS = 60
 _DROPPED, _REPEATED, _ONCE = range(3)
 
 
@@ -55,7 +53,7 @@ class Egress:
         self.set_headers = {
             name.lower(): value for name, value in (upstream.set_headers | from_environment).items()
         }
-        self._reported: dict[str, float] = {}
+        self._repeats = log.Repeats()
         self._proxies: dict[str, str | None] = {}
         self.found_urls: dict[str, str] = {}
         """For a base URL with a version in its path, the form that has answered: with `/v1` or without."""
@@ -103,9 +101,8 @@ class Egress:
 
     def report(self, url: URL, error: aiohttp.ClientError) -> None:
         """Logs a failure to connect that only the operator can mend, once a minute."""
-        cause, now = cause_of(error), time.monotonic()
-        if cause and now >= self._reported.get(cause, 0.0):
-            self._reported[cause] = now + _SECONDS_BETWEEN_REPORTS
+        cause = cause_of(error)
+        if cause and self._repeats.is_due(cause):
             log.warning("upstream_unreachable", upstream=self._upstream.name, host=url.host, cause=cause)
 
 

@@ -1,8 +1,6 @@
 """Gateways on one Redis tell each other what their replicas have prefilled, so each sees whole caches."""
 
 import asyncio
-import math
-import time
 from typing import Literal
 
 import msgspec
@@ -18,7 +16,6 @@ from policies.routing.pool import CacheUse
 _SCRIPT = Script("gateway.upstream", "news.lua")
 _PAUSE_SECONDS = 0.25
 _SHORTEST_PAUSE_SECONDS = 0.01
-_LOG_SECONDS = 60
 _LINK_BYTES = 16
 _MOST_LINKS_A_PROMPT = 8_192
 _MOST_UNSENT_LINKS = 65_536
@@ -59,7 +56,7 @@ class CacheNews:
         self._unsent: list[_Item] = []
         self._unsent_links = 0
         self._last_read = b""
-        self._logged_at = -math.inf
+        self._repeats = log.Repeats()
 
     async def run(self) -> None:
         self._pool.on_use = self._note
@@ -70,8 +67,7 @@ class CacheNews:
             except FAILURES as error:
                 self._last_read = b""
                 # An outage has a log line of its own.
-                if isinstance(error, ResponseError) and time.monotonic() > self._logged_at + _LOG_SECONDS:
-                    self._logged_at = time.monotonic()
+                if isinstance(error, ResponseError) and self._repeats.is_due("refused"):
                     log.warning("caches_not_shared", upstream=self._backend.config.name, cause=str(error))
             await asyncio.sleep(max(self._clock.real_seconds(_PAUSE_SECONDS), _SHORTEST_PAUSE_SECONDS))
 
