@@ -29,12 +29,12 @@ class _Item(Struct, array_like=True):
     tokens: list[int]
     total: int
     scale: float
-    is_correction: bool
+    corrects: int | None
 
     def use(self) -> CacheUse:
         starts = range(0, len(self.chain), _LINK_BYTES)
         chain = [int.from_bytes(self.chain[start : start + _LINK_BYTES]) for start in starts]
-        return CacheUse(self.url, chain, self.tokens, self.total, self.scale, self.is_correction)
+        return CacheUse(self.url, chain, self.tokens, self.total, self.scale, self.corrects)
 
 
 class _News(Struct, array_like=True):
@@ -76,7 +76,7 @@ class CacheNews:
             links = min(len(use.chain), _MOST_LINKS_A_PROMPT, _MOST_UNSENT_LINKS - self._unsent_links)
             chain = b"".join([link.to_bytes(_LINK_BYTES) for link in use.chain[:links]])
             tokens = list(use.tokens[:links])
-            self._unsent.append(_Item(use.url, chain, tokens, use.total, use.scale, use.is_correction))
+            self._unsent.append(_Item(use.url, chain, tokens, use.total, use.scale, use.corrects))
             self._unsent_links += links
 
     async def _exchange(self, items: list[_Item]) -> bytes:

@@ -26,8 +26,8 @@ class CacheUse(Struct, frozen=True):
     total: int
     """Estimated tokens. A step ends before its last link does."""
     scale: float
-    is_correction: bool = False
-    """It gives the real size, with the reply, of a prompt that was told before."""
+    corrects: int | None = None
+    """The `total` that this prompt was first told with, if this gives its real size with the reply."""
 
 
 class Assignment:
@@ -224,8 +224,8 @@ class ReplicaPool:
         if replica is None:
             return
         stack = replica.cache.stack
-        if use.is_correction:
-            if run := stack.run_ending(use.chain, use.tokens):
+        if use.corrects is not None:
+            if run := stack.run_left_by(use.chain, use.tokens, use.corrects):
                 run.end, run.scale = use.total, use.scale
                 stack.weigh(run)
             return
@@ -249,10 +249,8 @@ class ReplicaPool:
         run.end = ticket.tokens + round(usage.output_tokens / scale)
         cache.stack.weigh(run)
         told = ticket.use
-        if told.chain and not math.isclose(
-            run.end * scale, told.total * told.scale, rel_tol=_ERROR_TO_CORRECT
-        ):
-            self.on_use(structs.replace(told, total=run.end, scale=scale, is_correction=True))
+        if not math.isclose(run.end * scale, told.total * told.scale, rel_tol=_ERROR_TO_CORRECT):
+            self.on_use(structs.replace(told, total=run.end, scale=scale, corrects=told.total))
         if ticket.alone and ticket.prefilled is not None and not (usage.read_tokens is None and ticket.spans):
             cold = usage.input_tokens - (usage.read_tokens or 0)
             replica.timed_prefill(cold, ticket.prefilled - ticket.started)

@@ -44,9 +44,9 @@ def test_each_of_three_gateways_expects_what_one_alone_would(seed, tiers):
         links[chat] += draw.randint(1, 5)
         sent = turn(chat, links[chat])
         assert {uncached(pool, sent) for pool in several} == {uncached(alone, sent)}
-        reply = {"output": draw.choice([0, sent.tokens[-1] // 4]), "streams": draw.random() < 0.5}
+        reply = {"output": draw.choice([0, max(100, sent.tokens[-1] // 4)]), "streams": draw.random() < 0.5}
         if draw.random() < 0.1:
-            sent, reply["output"] = request((f"secret {draw.random()}", 700), protected=True), 0
+            sent = request((f"secret {draw.random()}", 700), protected=True)
         send(alone, sent, **reply)
         send(draw.choice(several), sent, **reply)
 
@@ -98,3 +98,28 @@ def test_a_reply_counts_once(next_turn_came_first, tokens):
         send(second, turn("a", 20))
     first.finish(ticket, Usage(900, 3000), False, 0.0)
     assert second.replicas[0].cache.stack.tokens == tokens
+
+
+def test_a_protected_prompts_reply_takes_room_in_every_picture():
+    first, second = pools(2)
+    send(first, request(("secret", 700), protected=True), output=3000, streams=True)
+    assert second.replicas[0].cache.stack.tokens == 3700
+
+
+def test_a_steps_real_size_does_not_cut_short_the_prompt_that_another_sent_whole():
+    first, second = pools(2)
+    sent = request(("long", 5000))
+    step = first.assign_part(first.replicas[0], sent, cut_at(sent.tokens, 2000), 2000, 0.0)
+    first.first_byte(step, 0.0)
+    send(second, sent)
+    first.finish(step, Usage(2400), False, 0.0)
+    assert uncached(second, sent) == 0
+
+
+def test_a_late_reply_does_not_replace_that_of_the_same_prompt_sent_again():
+    first, second = pools(2)
+    ticket = first.route(turn("a", 2), 900, 0.0)
+    first.first_byte(ticket, 0.0)
+    send(second, turn("a", 2), output=5000)
+    first.finish(ticket, Usage(900, 100), False, 0.0)
+    assert [pool.replicas[0].cache.stack.tokens for pool in (first, second)] == [5900, 5900]
