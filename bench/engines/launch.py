@@ -205,9 +205,10 @@ def sglang(_: Path, build: Build = WHOLE) -> Recipe:
 
 
 def hicache(_: Path, build: Build = WHOLE) -> Recipe:
-    """The only one that needs a GPU."""
+    """The only one that needs a GPU. Like the others, it runs without captured graphs."""
     tier = (
-        "--attention-backend triton --enable-hierarchical-cache --hicache-ratio 16"
+        "--attention-backend triton --sampling-backend pytorch --disable-decode-cuda-graph"
+        " --disable-prefill-cuda-graph --enable-hierarchical-cache --hicache-ratio 16"
         " --hicache-write-policy write_through --hicache-io-backend kernel"
     )
     command = _sglang_command("hicache", build, tier)

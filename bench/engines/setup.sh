@@ -84,7 +84,7 @@ install_sglang() {
 install_hicache() {
   command -v nvidia-smi >/dev/null || fail "HiCache needs an NVIDIA GPU, and nvidia-smi was not found"
   python3 -m venv "$tools/hicache"
-  "$uv" pip install -q -p "$tools/hicache" --prerelease allow sglang==0.5.23
+  "$uv" pip install -q -p "$tools/hicache" --prerelease allow sglang==0.5.17
 }
 
 install_smg() {
