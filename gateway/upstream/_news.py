@@ -29,16 +29,18 @@ class _Item(Struct, array_like=True):
     tokens: list[int]
     total: int
     scale: float
-    corrects: int | None
+    stamp: int
+    is_correction: bool
 
     def use(self) -> CacheUse:
         starts = range(0, len(self.chain), _LINK_BYTES)
         chain = [int.from_bytes(self.chain[start : start + _LINK_BYTES]) for start in starts]
-        return CacheUse(self.url, chain, self.tokens, self.total, self.scale, self.corrects)
+        return CacheUse(self.url, chain, self.tokens, self.total, self.scale, self.stamp, self.is_correction)
 
 
 class _News(Struct, array_like=True):
     version: Literal[1]
+    gateway: str
     items: list[_Item]
 
 
@@ -76,14 +78,16 @@ class CacheNews:
             links = min(len(use.chain), _MOST_LINKS_A_PROMPT, _MOST_UNSENT_LINKS - self._unsent_links)
             chain = b"".join([link.to_bytes(_LINK_BYTES) for link in use.chain[:links]])
             tokens = list(use.tokens[:links])
-            self._unsent.append(_Item(use.url, chain, tokens, use.total, use.scale, use.corrects))
+            self._unsent.append(
+                _Item(use.url, chain, tokens, use.total, use.scale, use.stamp, use.is_correction)
+            )
             self._unsent_links += links
 
     async def _exchange(self, items: list[_Item]) -> bytes:
         """Returns the id of the last entry that was read."""
         link = self._link
         # The others need the links as they are, and a guessed prompt could be tested against those.
-        ours = link.seal(msgspec.msgpack.encode(_News(1, items))) if items else b""
+        ours = link.seal(msgspec.msgpack.encode(_News(1, link.gateway_id, items))) if items else b""
         argument = msgspec.msgpack.encode((link.gateway_id, self._last_read.decode(), ours.decode()))
         # A reload can change the replicas, and with them the name that a new gateway would use.
         stream = link.hidden_name("news", account_of(self._backend.config).encode())
@@ -100,4 +104,4 @@ class CacheNews:
             return  # It is damaged, or of a later version.
         now = self._clock()
         for item in news.items:
-            self._pool.hear(item.use(), now)
+            self._pool.hear(news.gateway, item.use(), now)

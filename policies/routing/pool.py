@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from weakref import WeakValueDictionary
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from policies.events import Request, Usage
 from policies.routing._placement import Placement
@@ -26,8 +27,10 @@ class CacheUse(Struct, frozen=True):
     total: int
     """Estimated tokens. A step ends before its last link does."""
     scale: float
-    corrects: int | None = None
-    """The `total` that this prompt was first told with, if this gives its real size with the reply."""
+    stamp: int
+    """Tells it from this gateway's other uses of the replica."""
+    is_correction: bool = False
+    """It gives the real size, with the reply, of the use that was told with this stamp."""
 
 
 class Assignment:
@@ -55,7 +58,7 @@ class Assignment:
         """For a real request, the estimated tokens that some tier should supply."""
         self.run = run
         self.tokens = run.end
-        self.use = CacheUse(replica.url, run.chain, run.tokens, run.end, run.scale)
+        self.use = CacheUse(replica.url, run.chain, run.tokens, run.end, run.scale, run.stamp)
         self.work = work
         self.started = now
         self.prefilled: float | None = None
@@ -90,6 +93,8 @@ class ReplicaPool:
         self.predictions = Predictions()
         self.on_use: Callable[[CacheUse], None] = lambda _: None
         """Other gateways on these replicas need to `hear` each."""
+        self._heard: WeakValueDictionary[tuple[str, str, int], LinkRun] = WeakValueDictionary()
+        """The others' uses, for as long as a stack keeps them."""
         self._turn = 0
         self._placement = Placement(self)
         self.configure(urls, settings)
@@ -218,18 +223,18 @@ class ReplicaPool:
         elif not served:
             self.retract(ticket)
 
-    def hear(self, use: CacheUse, now: float) -> None:
+    def hear(self, gateway: str, use: CacheUse, now: float) -> None:
         """Without the others' prompts, a gateway cannot tell which of its own they have evicted."""
         replica = next((each for each in self.replicas if each.url == use.url), None)
         if replica is None:
             return
-        stack = replica.cache.stack
-        if use.corrects is not None:
-            if run := stack.run_left_by(use.chain, use.tokens, use.corrects):
+        stack, name = replica.cache.stack, (gateway, use.url, use.stamp)
+        if use.is_correction:
+            if run := self._heard.get(name):
                 run.end, run.scale = use.total, use.scale
                 stack.weigh(run)
             return
-        run = stack.use(use.chain, use.tokens, use.total, use.scale)
+        run = self._heard[name] = stack.use(use.chain, use.tokens, use.total, use.scale)
         run.ready, run.used_at = True, now
         if not use.chain:
             return
@@ -250,7 +255,7 @@ class ReplicaPool:
         cache.stack.weigh(run)
         told = ticket.use
         if not math.isclose(run.end * scale, told.total * told.scale, rel_tol=_ERROR_TO_CORRECT):
-            self.on_use(structs.replace(told, total=run.end, scale=scale, corrects=told.total))
+            self.on_use(CacheUse(told.url, (), (), run.end, scale, told.stamp, is_correction=True))
         if ticket.alone and ticket.prefilled is not None and not (usage.read_tokens is None and ticket.spans):
             cold = usage.input_tokens - (usage.read_tokens or 0)
             replica.timed_prefill(cold, ticket.prefilled - ticket.started)

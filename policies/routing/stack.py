@@ -11,19 +11,28 @@ import math
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import islice
 from typing import NamedTuple
 
 MAX_USES = 32_768
 MAX_LINKS = 200_000
 _GROUP = 128
-_RUNS_SEARCHED = 512
 
 
 class LinkRun:
     """Consecutive links that were last used together."""
 
-    __slots__ = ("chain", "end", "held", "ready", "scale", "stamp", "start", "tokens", "used_at")
+    __slots__ = (
+        "__weakref__",
+        "chain",
+        "end",
+        "held",
+        "ready",
+        "scale",
+        "stamp",
+        "start",
+        "tokens",
+        "used_at",
+    )
 
     def __init__(self, stamp: int, chain: Sequence[int], tokens: Sequence[int], end: int, scale: float):
         self.stamp = stamp
@@ -141,15 +150,6 @@ class PrefixStack:
                 break
             start = stop
         return spans
-
-    def run_left_by(self, chain: Sequence[int], tokens: Sequence[int], total: int) -> LinkRun | None:
-        """The run that `use` made of this prompt. None if it is gone, taken over or resized since."""
-        if not chain:
-            recent = islice(reversed(self._runs.values()), _RUNS_SEARCHED)
-            return next((run for run in recent if not run.chain and run.end == total), None)
-        spans = self.match(chain, tokens)
-        run = self._runs[spans[-1].stamp] if spans else None
-        return run if run and run.chain[-1] == chain[-1] and run.end == total else None
 
     def run_at(self, depth: float) -> LinkRun | None:
         """What lies under this many tokens. None beyond the bottom."""

@@ -151,7 +151,7 @@ async def test_a_redis_that_refuses_the_news_is_logged_once_and_harms_no_request
 async def test_news_is_sealed_and_has_no_hash_of_a_protected_prompt(start, redis_server, label, has_links):
     await (await start()).post(chat("one", HISTORY), x_warmgate_class=label)
     stream, sealed = await newest_entry(redis_server)
-    version, ((_, chain, _, total, *_), *_) = msgspec.msgpack.decode(cipher().decrypt(sealed))
+    version, _, ((_, chain, _, total, *_), *_) = msgspec.msgpack.decode(cipher().decrypt(sealed))
     assert (version, bool(chain), total > 1900) == (1, has_links, True)
     with redis_server.client() as client:
         assert 0 < client.pttl(stream) <= 2000
@@ -161,7 +161,7 @@ async def test_news_that_cannot_be_read_is_passed_over(start, redis_server):
     first, second = await asyncio.gather(start(), start())
     await first.post(chat("one", HISTORY))
     stream, sealed = await newest_entry(redis_server)
-    later_version = cipher().encrypt(msgspec.msgpack.encode([2, []]))
+    later_version = cipher().encrypt(msgspec.msgpack.encode([2, "another gateway", []]))
     with redis_server.client() as client:
         for news in (b"", b"\xff", sealed[:-9], cipher().encrypt(b"\xc1"), later_version):
             client.xadd(stream, {"another gateway": news})

@@ -15,7 +15,9 @@ from tests.policies.fleet.traffic import request
 def pools(count, **settings):
     made = [ReplicaPool(["r0"], PoolSettings(cache_tokens=10_000, **settings)) for _ in range(count)]
     for pool in made:
-        pool.on_use = lambda use, own=pool: [other.hear(use, 0.0) for other in made if other is not own]
+        pool.on_use = lambda use, own=pool: [
+            other.hear(str(id(own)), use, 0.0) for other in made if other is not own
+        ]
     return made
 
 
@@ -123,3 +125,18 @@ def test_a_late_reply_does_not_replace_that_of_the_same_prompt_sent_again():
     send(second, turn("a", 2), output=5000)
     first.finish(ticket, Usage(900, 100), False, 0.0)
     assert [pool.replicas[0].cache.stack.tokens for pool in (first, second)] == [5900, 5900]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_all_pictures_agree_however_equal_prompts_overlap(seed):
+    draw, several, running = random.Random(seed), pools(3), []
+    prompts = [turn("a", 2), turn("a", 3), request(("secret", 700), protected=True), None]
+    for _ in range(6):
+        pool, sent = draw.choice(several), draw.choice(prompts)
+        ticket = pool.route(sent, sent.tokens[-1] if sent else 700, 0.0)
+        pool.first_byte(ticket, 0.0)
+        running.append((pool, ticket))
+    draw.shuffle(running)
+    for pool, ticket in running:
+        pool.finish(ticket, Usage(ticket.tokens, draw.choice([0, 100, 1000])), False, 0.0)
+    assert len({pool.replicas[0].cache.stack.tokens for pool in several}) == 1
