@@ -29,13 +29,13 @@ class _Item(Struct, array_like=True):
     tokens: list[int]
     total: int
     scale: float
-    stamp: int
+    number: int
     is_correction: bool
 
     def use(self) -> CacheUse:
         starts = range(0, len(self.chain), _LINK_BYTES)
         chain = [int.from_bytes(self.chain[start : start + _LINK_BYTES]) for start in starts]
-        return CacheUse(self.url, chain, self.tokens, self.total, self.scale, self.stamp, self.is_correction)
+        return CacheUse(self.url, chain, self.tokens, self.total, self.scale, self.number, self.is_correction)
 
 
 class _News(Struct, array_like=True):
@@ -79,7 +79,7 @@ class CacheNews:
             chain = b"".join([link.to_bytes(_LINK_BYTES) for link in use.chain[:links]])
             tokens = list(use.tokens[:links])
             self._unsent.append(
-                _Item(use.url, chain, tokens, use.total, use.scale, use.stamp, use.is_correction)
+                _Item(use.url, chain, tokens, use.total, use.scale, use.number, use.is_correction)
             )
             self._unsent_links += links
 

@@ -1,5 +1,6 @@
 """Follows each request on a pool's replicas, and learns their caches from how it went."""
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from weakref import WeakValueDictionary
@@ -15,6 +16,8 @@ from policies.routing.settings import PoolSettings
 from policies.routing.stack import LinkRun, Span
 
 _ERROR_TO_CORRECT = 0.05
+_use_numbers = itertools.count()
+"""One for the process, since a request can outlive its replica and its pool."""
 
 
 class CacheUse(Struct, frozen=True):
@@ -27,10 +30,10 @@ class CacheUse(Struct, frozen=True):
     total: int
     """Estimated tokens. A step ends before its last link does."""
     scale: float
-    stamp: int
-    """Tells it from this gateway's other uses of the replica."""
+    number: int
+    """Tells it from this gateway's other uses."""
     is_correction: bool = False
-    """It gives the real size, with the reply, of the use that was told with this stamp."""
+    """It gives the real size, with the reply, of the use that was told with this number."""
 
 
 class Assignment:
@@ -58,7 +61,7 @@ class Assignment:
         """For a real request, the estimated tokens that some tier should supply."""
         self.run = run
         self.tokens = run.end
-        self.use = CacheUse(replica.url, run.chain, run.tokens, run.end, run.scale, run.stamp)
+        self.use = CacheUse(replica.url, run.chain, run.tokens, run.end, run.scale, next(_use_numbers))
         self.work = work
         self.started = now
         self.prefilled: float | None = None
@@ -93,7 +96,7 @@ class ReplicaPool:
         self.predictions = Predictions()
         self.on_use: Callable[[CacheUse], None] = lambda _: None
         """Other gateways on these replicas need to `hear` each."""
-        self._heard: WeakValueDictionary[tuple[str, str, int], LinkRun] = WeakValueDictionary()
+        self._heard: WeakValueDictionary[tuple[str, int], LinkRun] = WeakValueDictionary()
         """The others' uses, for as long as a stack keeps them."""
         self._turn = 0
         self._placement = Placement(self)
@@ -228,7 +231,7 @@ class ReplicaPool:
         replica = next((each for each in self.replicas if each.url == use.url), None)
         if replica is None:
             return
-        stack, name = replica.cache.stack, (gateway, use.url, use.stamp)
+        stack, name = replica.cache.stack, (gateway, use.number)
         if use.is_correction:
             if run := self._heard.get(name):
                 run.end, run.scale = use.total, use.scale
@@ -255,7 +258,7 @@ class ReplicaPool:
         cache.stack.weigh(run)
         told = ticket.use
         if not math.isclose(run.end * scale, told.total * told.scale, rel_tol=_ERROR_TO_CORRECT):
-            self.on_use(CacheUse(told.url, (), (), run.end, scale, told.stamp, is_correction=True))
+            self.on_use(CacheUse(told.url, (), (), run.end, scale, told.number, is_correction=True))
         if ticket.alone and ticket.prefilled is not None and not (usage.read_tokens is None and ticket.spans):
             cold = usage.input_tokens - (usage.read_tokens or 0)
             replica.timed_prefill(cold, ticket.prefilled - ticket.started)

@@ -128,7 +128,7 @@ def test_a_late_reply_does_not_replace_that_of_the_same_prompt_sent_again():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_all_pictures_agree_however_equal_prompts_overlap(seed):
+def test_all_pictures_agree_whichever_reply_to_equal_prompts_ends_first(seed):
     draw, several, running = random.Random(seed), pools(3), []
     prompts = [turn("a", 2), turn("a", 3), request(("secret", 700), protected=True), None]
     for _ in range(6):
@@ -140,3 +140,14 @@ def test_all_pictures_agree_however_equal_prompts_overlap(seed):
     for pool, ticket in running:
         pool.finish(ticket, Usage(ticket.tokens, draw.choice([0, 100, 1000])), False, 0.0)
     assert len({pool.replicas[0].cache.stack.tokens for pool in several}) == 1
+
+
+def test_a_request_that_outlives_its_replica_corrects_only_itself():
+    first, second = pools(2)
+    ticket = first.route(turn("a", 2), 900, 0.0)
+    first.first_byte(ticket, 0.0)
+    for url in ("r1", "r0"):
+        first.configure([url], first.settings)
+    send(first, request(("large", 9000)))
+    first.finish(ticket, Usage(900, 100), False, 0.0)
+    assert second.replicas[0].cache.stack.tokens == 10_000
