@@ -35,7 +35,7 @@ def _verdict(baseline: Result, candidate: Result, question: Question) -> str:
     keys = [check.key for check in decision.checks if check.status == status]
     gains = [check.status for check in decision.checks[: len(GAINS)]]
     causes = ["gain"] if status in gains and set(gains) <= {"fail", status} else []
-    causes += [SHORT_NAMES[key] for key in keys if key in SHORT_NAMES]
+    causes += dict.fromkeys(SHORT_NAMES[key] for key in keys if key in SHORT_NAMES)
     if decision.verdict == "promote" and not candidate.stress:
         causes.append("not stressed")
     return f"{decision.verdict}: {', '.join(causes)}" if causes else decision.verdict

@@ -182,6 +182,7 @@ def test_the_report_gives_the_gates_verdict_and_says_if_stress_was_left_out(tmp_
 
     assert verdicts() == ["promote: not stressed"] * 3
     assert verdicts(protected_quality=0) == ["reject: key", "promote: not stressed", "reject: key"]
+    assert verdicts(protected_quality=0, protected_quality_in_prompt=0) == ["reject: key"] * 3
 
 
 def test_a_result_is_rerun_from_its_manifest(tmp_path):
