@@ -146,7 +146,7 @@ class Peers:
     async def home(
         self, request: Request, urls: Iterable[str], known_links: Callable[[str], int] | None = None
     ) -> str | None:
-        """The replica that served this conversation last, unless that turn is among its `known_links`."""
+        """The replica that served this conversation last, unless `known_links` has so long a turn there."""
         if stored := await self._state.load(*self._record_of(self._warmer.named(request).conversation)):
             links, digest = msgspec.msgpack.decode(stored)[2:4]
             home = next((url for url in urls if xxh3_64_hexdigest(url.encode()) == digest), None)

@@ -152,11 +152,15 @@ class ReplicaPool:
         return replica in self._in_service(self.replicas, now)
 
     def known_links(self, request: Request, url: str) -> int:
-        """How much of a request is known to have gone to this replica, even if it was evicted since."""
-        stacks = (replica.cache.stack for replica in self.replicas if replica.url == url)
-        return max(
-            (span.links for stack in stacks for span in stack.match(request.chain, request.tokens)), default=0
-        )
+        """The length of this conversation's last known turn on a replica, even if it was evicted since.
+
+        A client may edit its history, so that turn can be longer than what this request shares of it.
+        """
+        for stack in (replica.cache.stack for replica in self.replicas if replica.url == url):
+            spans = stack.match(request.chain, request.tokens)
+            if spans and spans[-1].links >= request.opening:
+                return stack.links_of_prompt(spans)
+        return 0
 
     def uncached(self, replica: Replica, request: Request | None, tokens: int, home: str | None) -> int:
         """The prefill work that a request would be for this replica now."""

@@ -94,14 +94,18 @@ async def test_a_prefix_that_another_gateway_evicted_is_known_to_be_gone(start, 
     assert (predicted > 1900, reported) == (True, 0)
 
 
-async def test_a_history_is_not_taken_for_cached_because_its_replica_is_known(start, engine):
+@pytest.mark.parametrize("edited", [None, -1, -3])
+async def test_a_history_is_not_taken_for_cached_because_its_replica_is_known(start, engine, edited):
     """The second replica is down, so that all goes to one, in a pool that still asks for homes."""
     gateway = await start(urls=[engine.url, f"http://127.0.0.1:{free_port()}"])
     await until(lambda: gateway.events("replica_ejected"))
     body = chat("one", HISTORY)
+    body["messages"] += [{"role": role, "content": "first"} for role in ("assistant", "user") * 2]
     await gateway.post(body)
     for word in ("aaa", "bbb", "ccc"):
         await gateway.post(chat(text(3000, word)))
+    if edited:
+        body["messages"][edited]["content"] = "second thoughts"
     body["messages"] += [{"role": role, "content": "more"} for role in ("assistant", "user") * 2]
     assert await predicted_and_reported(gateway, body) == (0, 0)
 
