@@ -34,7 +34,7 @@ class Application:
         clock, pool = backend.services.clock, backend.fleet.pool
         if len(pool.replicas) > 1 and backend.peers and request:
             urls = [replica.url for replica in pool.replicas]
-            self._home = await backend.peers.home(request, urls, partial(pool.known_links, request))
+            self._home = await backend.peers.home(request, urls, partial(pool.knows_turn, request))
         arrived = clock()
         attempt.outlook = self._outlook = outlook = prepared.channel.forecasts.of(
             exchange.reading, exchange.body

@@ -30,12 +30,15 @@ class _Item(Struct, array_like=True):
     total: int
     scale: float
     number: int
+    turn: int | None
     is_correction: bool
 
     def use(self) -> CacheUse:
         starts = range(0, len(self.chain), _LINK_BYTES)
         chain = [int.from_bytes(self.chain[start : start + _LINK_BYTES]) for start in starts]
-        return CacheUse(self.url, chain, self.tokens, self.total, self.scale, self.number, self.is_correction)
+        return CacheUse(
+            self.url, chain, self.tokens, self.total, self.scale, self.number, self.turn, self.is_correction
+        )
 
 
 class _News(Struct, array_like=True):
@@ -79,7 +82,7 @@ class CacheNews:
             chain = b"".join([link.to_bytes(_LINK_BYTES) for link in use.chain[:links]])
             tokens = list(use.tokens[:links])
             self._unsent.append(
-                _Item(use.url, chain, tokens, use.total, use.scale, use.number, use.is_correction)
+                _Item(use.url, chain, tokens, use.total, use.scale, use.number, use.turn, use.is_correction)
             )
             self._unsent_links += links
 

@@ -144,13 +144,13 @@ class Peers:
         await self.flush()
 
     async def home(
-        self, request: Request, urls: Iterable[str], known_links: Callable[[str], int] | None = None
+        self, request: Request, urls: Iterable[str], is_known: Callable[[str, int], bool] | None = None
     ) -> str | None:
-        """The replica that served this conversation last, unless `known_links` has so long a turn there."""
+        """The replica that served this conversation last, unless that turn `is_known` already."""
         if stored := await self._state.load(*self._record_of(self._warmer.named(request).conversation)):
             links, digest = msgspec.msgpack.decode(stored)[2:4]
             home = next((url for url in urls if xxh3_64_hexdigest(url.encode()) == digest), None)
-            return None if home and known_links and known_links(home) >= links else home
+            return None if home and is_known and is_known(home, links) else home
         return None
 
     async def claim(self, warm: Warm) -> tuple[Owner, float]:

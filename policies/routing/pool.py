@@ -2,10 +2,11 @@
 
 import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from weakref import WeakValueDictionary
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from policies.events import Request, Usage
 from policies.routing._placement import Placement
@@ -16,6 +17,7 @@ from policies.routing.settings import PoolSettings
 from policies.routing.stack import LinkRun, Span
 
 _ERROR_TO_CORRECT = 0.05
+_MOST_KNOWN_TURNS = 65_536
 _use_numbers = itertools.count()
 """One for the process, since a request can outlive its replica and its pool."""
 
@@ -32,6 +34,8 @@ class CacheUse(Struct, frozen=True):
     scale: float
     number: int
     """Tells it from this gateway's other uses."""
+    turn: int | None = None
+    """Names a real request by its conversation and length."""
     is_correction: bool = False
     """It gives the real size, with the reply, of the use that was told with this number."""
 
@@ -94,8 +98,9 @@ class ReplicaPool:
         """Whether `max_in_flight` applies."""
         self.last_finish = -math.inf
         self.predictions = Predictions()
-        self.on_use: Callable[[CacheUse], None] = lambda _: None
-        """Other gateways on these replicas need to `hear` each."""
+        self.on_use: Callable[[CacheUse], None] | None = None
+        """Set where other gateways use these replicas, and need to `hear` each."""
+        self._known_turns: OrderedDict[tuple[str, int], None] = OrderedDict()
         self._heard: WeakValueDictionary[tuple[str, int], LinkRun] = WeakValueDictionary()
         """The others' uses, for as long as a stack keeps them."""
         self._turn = 0
@@ -151,16 +156,12 @@ class ReplicaPool:
         """False once it is removed, or ejected while another is not."""
         return replica in self._in_service(self.replicas, now)
 
-    def known_links(self, request: Request, url: str) -> int:
-        """The length of this conversation's last known turn on a replica, even if it was evicted since.
+    def knows_turn(self, request: Request, url: str, links: int) -> bool:
+        """Whether a turn of this conversation, so many links long, is known to have gone to this replica.
 
-        A client may edit its history, so that turn can be longer than what this request shares of it.
+        The request need not continue it: clients edit and fork their histories.
         """
-        for stack in (replica.cache.stack for replica in self.replicas if replica.url == url):
-            spans = stack.match(request.chain, request.tokens)
-            if spans and spans[-1].links >= request.opening:
-                return stack.links_of_prompt(spans)
-        return 0
+        return (url, _turn_name(request, links)) in self._known_turns
 
     def uncached(self, replica: Replica, request: Request | None, tokens: int, home: str | None) -> int:
         """The prefill work that a request would be for this replica now."""
@@ -180,6 +181,9 @@ class ReplicaPool:
             run = self._remember(cache, request, max(tokens, request.tokens[-1]))
         assignment = Assignment(replica, spans, held, run, work, now)
         assignment.expected = expected
+        if self.on_use and request and not request.protected:
+            assignment.use = structs.replace(assignment.use, turn=_turn_name(request, len(request.chain)))
+            self._note_turn(assignment.use)
         return self._begin(assignment, now)
 
     def assign_part(self, replica: Replica, request: Request, cut: Cut, work: int, now: float) -> Assignment:
@@ -200,7 +204,8 @@ class ReplicaPool:
     def first_byte(self, ticket: Assignment, now: float) -> None:
         if ticket.prefilled is None:
             self._end_prefill(ticket, now)
-            self.on_use(ticket.use)
+            if self.on_use:
+                self.on_use(ticket.use)
 
     def _end_prefill(self, ticket: Assignment, now: float) -> None:
         ticket.prefilled = now
@@ -243,6 +248,7 @@ class ReplicaPool:
             return
         run = self._heard[name] = stack.use(use.chain, use.tokens, use.total, use.scale)
         run.ready, run.used_at = True, now
+        self._note_turn(use)
         if not use.chain:
             return
         if use.total < use.tokens[-1]:
@@ -261,7 +267,9 @@ class ReplicaPool:
         run.end = ticket.tokens + round(usage.output_tokens / scale)
         cache.stack.weigh(run)
         told = ticket.use
-        if not math.isclose(run.end * scale, told.total * told.scale, rel_tol=_ERROR_TO_CORRECT):
+        if self.on_use and not math.isclose(
+            run.end * scale, told.total * told.scale, rel_tol=_ERROR_TO_CORRECT
+        ):
             self.on_use(CacheUse(told.url, (), (), run.end, scale, told.number, is_correction=True))
         if ticket.alone and ticket.prefilled is not None and not (usage.read_tokens is None and ticket.spans):
             cold = usage.input_tokens - (usage.read_tokens or 0)
@@ -273,6 +281,13 @@ class ReplicaPool:
         ticket.run.held = ticket.held
         ticket.run.ready = False
         ticket.replica.cache.stack.weigh(ticket.run)
+
+    def _note_turn(self, use: CacheUse) -> None:
+        if use.turn is not None:
+            self._known_turns[use.url, use.turn] = None
+            self._known_turns.move_to_end((use.url, use.turn))
+            if len(self._known_turns) > _MOST_KNOWN_TURNS:
+                self._known_turns.popitem(last=False)
 
     def _in_service(self, replicas: list[Replica], now: float) -> list[Replica]:
         return [replica for replica in replicas if replica.healthy(now)] or replicas
@@ -294,3 +309,7 @@ class ReplicaPool:
         if self.settings.shared_tier_tokens:
             self.shared_tier.stack.use(request.chain, request.tokens, tokens, self.scale)
         return cache.stack.use(request.chain, request.tokens, tokens, self.scale)
+
+
+def _turn_name(request: Request, links: int) -> int:
+    return (request.chain[request.opening - 1] + links) % 2**63

@@ -151,11 +151,6 @@ class PrefixStack:
             start = stop
         return spans
 
-    def links_of_prompt(self, spans: Sequence[Span]) -> int:
-        """The whole length of the prompt in which a match ended."""
-        before = spans[-2].links if len(spans) > 1 else 0
-        return before + len(self._runs[spans[-1].stamp].chain)
-
     def run_at(self, depth: float) -> LinkRun | None:
         """What lies under this many tokens. None beyond the bottom."""
         stamp = self._sizes.stamp_at(depth)

@@ -151,3 +151,29 @@ def test_a_request_that_outlives_its_replica_corrects_only_itself():
     send(first, request(("large", 9000)))
     first.finish(ticket, Usage(900, 100), False, 0.0)
     assert second.replicas[0].cache.stack.tokens == 10_000
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_exactly_the_turns_that_were_heard_are_known_however_the_history_forks(seed):
+    draw, (first, second), heard = random.Random(seed), pools(2), set()
+
+    def branch(links):
+        return request(
+            ("system", 500), ("opening", 200), *((draw.choice("ab"), 200) for _ in range(links - 2))
+        )
+
+    for _ in range(6):
+        sent = branch(draw.randint(2, 12))
+        send(draw.choice([first, second]), sent)
+        heard.add(len(sent.chain))
+        asked = branch(draw.randint(2, 12))
+        assert {links for links in range(14) if second.knows_turn(asked, "r0", links)} == heard
+        assert not second.knows_turn(asked, "r1", len(sent.chain))
+        assert not second.knows_turn(turn("another", 4), "r0", len(sent.chain))
+
+
+@pytest.mark.parametrize("protected", [False, True])
+def test_a_protected_turn_is_not_remembered(protected):
+    sent, both = request(("secret", 700), protected=protected), pools(2)
+    send(both[0], sent)
+    assert [pool.knows_turn(sent, "r0", 1) for pool in both] == [not protected] * 2
