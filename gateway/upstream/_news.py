@@ -78,11 +78,14 @@ class CacheNews:
 
     def _note(self, use: CacheUse) -> None:
         if len(self._unsent) < _MOST_UNSENT:
-            links = min(len(use.chain), _MOST_LINKS_A_PROMPT, _MOST_UNSENT_LINKS - self._unsent_links)
+            wanted = min(len(use.chain), _MOST_LINKS_A_PROMPT)
+            links = min(wanted, _MOST_UNSENT_LINKS - self._unsent_links)
+            # A turn that lost its links to a full message must still count as unheard.
+            turn = use.turn if links == wanted else None
             chain = b"".join([link.to_bytes(_LINK_BYTES) for link in use.chain[:links]])
             tokens = list(use.tokens[:links])
             self._unsent.append(
-                _Item(use.url, chain, tokens, use.total, use.scale, use.number, use.turn, use.is_correction)
+                _Item(use.url, chain, tokens, use.total, use.scale, use.number, turn, use.is_correction)
             )
             self._unsent_links += links
 

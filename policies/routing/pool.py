@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from weakref import WeakValueDictionary
 
 from msgspec import Struct, structs
+from xxhash import xxh3_64_intdigest
 
 from policies.events import Request, Usage
 from policies.routing._placement import Placement
@@ -114,6 +115,8 @@ class ReplicaPool:
         self.shared_tier.describe(settings.shared_tier_tokens or None)
         known = {replica.url: replica for replica in self.replicas}
         self.replicas = [known.get(url) or Replica(url, settings) for url in dict.fromkeys(urls)]
+        if gone := known.keys() - set(urls):
+            self._known_turns = OrderedDict.fromkeys(key for key in self._known_turns if key[0] not in gone)
         fewest = min((replica.conversations for replica in known.values()), default=0)
         for replica in self.replicas:
             replica.configure(settings)
@@ -312,4 +315,5 @@ class ReplicaPool:
 
 
 def _turn_name(request: Request, links: int) -> int:
-    return (request.chain[request.opening - 1] + links) % 2**63
+    opening, speaker = request.conversation
+    return xxh3_64_intdigest(ascii((opening, speaker, links)).encode())

@@ -177,3 +177,19 @@ def test_a_protected_turn_is_not_remembered(protected):
     sent, both = request(("secret", 700), protected=protected), pools(2)
     send(both[0], sent)
     assert [pool.knows_turn(sent, "r0", 1) for pool in both] == [not protected] * 2
+
+
+def test_sessions_that_open_alike_have_turns_of_their_own():
+    first, second = pools(2)
+    ours, theirs = (replace(turn("a", 4), session=name) for name in ("ours", "theirs"))
+    send(first, ours)
+    assert [second.knows_turn(each, "r0", 5) for each in (ours, theirs)] == [True, False]
+
+
+@pytest.mark.parametrize(("meanwhile", "is_known"), [(["r0", "r1"], True), (["r1"], False)])
+def test_turns_are_forgotten_with_their_replica(meanwhile, is_known):
+    (pool,) = pools(1)
+    send(pool, turn("a", 4))
+    for urls in (meanwhile, ["r0"]):
+        pool.configure(urls, pool.settings)
+    assert pool.knows_turn(turn("a", 4), "r0", 5) == is_known
