@@ -34,7 +34,8 @@ class Application:
         clock, pool = backend.services.clock, backend.fleet.pool
         if len(pool.replicas) > 1 and backend.peers and request:
             urls = [replica.url for replica in pool.replicas]
-            self._home = await backend.peers.home(request, urls, partial(pool.knows_turn, request))
+            is_known = partial(pool.sharing.knows_turn, request) if pool.sharing else None
+            self._home = await backend.peers.home(request, urls, is_known)
         arrived = clock()
         attempt.outlook = self._outlook = outlook = prepared.channel.forecasts.of(
             exchange.reading, exchange.body

@@ -11,7 +11,7 @@ from gateway.observe import log
 from gateway.state.redis_link import FAILURES, Script
 from gateway.upstream.backend import Backend
 from gateway.upstream.quota import account_of
-from policies.routing.pool import CacheUse
+from policies.routing._sharing import CacheUse, Sharing
 
 _SCRIPT = Script("gateway.upstream", "news.lua")
 _PAUSE_SECONDS = 0.25
@@ -47,6 +47,31 @@ class _News(Struct, array_like=True):
     items: list[_Item]
 
 
+class Outbox:
+    """The next message, within its limits."""
+
+    def __init__(self) -> None:
+        self._items: list[_Item] = []
+        self._links = 0
+
+    def add(self, use: CacheUse) -> None:
+        if len(self._items) < _MOST_UNSENT:
+            wanted = min(len(use.chain), _MOST_LINKS_A_PROMPT)
+            links = min(wanted, _MOST_UNSENT_LINKS - self._links)
+            # A turn that lost its links to a full message must still count as unheard.
+            turn = use.turn if links == wanted else None
+            chain = b"".join([link.to_bytes(_LINK_BYTES) for link in use.chain[:links]])
+            tokens = list(use.tokens[:links])
+            self._items.append(
+                _Item(use.url, chain, tokens, use.total, use.scale, use.number, turn, use.is_correction)
+            )
+            self._links += links
+
+    def take(self) -> list[_Item]:
+        items, self._items, self._links = self._items, [], 0
+        return items
+
+
 class CacheNews:
     """No request waits for it. News that misses Redis is dropped, since late news would mislead."""
 
@@ -57,16 +82,15 @@ class CacheNews:
         self._link = services.state.link
         self._clock = services.clock
         self._backend = backend
-        self._pool = backend.fleet.pool
-        self._unsent: list[_Item] = []
-        self._unsent_links = 0
+        self._outbox = Outbox()
+        pool = backend.fleet.pool
+        self._sharing = pool.sharing = Sharing(pool, self._outbox.add)
         self._last_read = b""
         self._repeats = log.Repeats()
 
     async def run(self) -> None:
-        self._pool.on_use = self._note
         while True:
-            items, self._unsent, self._unsent_links = self._unsent, [], 0
+            items = self._outbox.take()
             try:
                 self._last_read = await self._exchange(items) if self._state.is_whole else b""
             except FAILURES as error:
@@ -75,19 +99,6 @@ class CacheNews:
                 if isinstance(error, ResponseError) and self._repeats.is_due("refused"):
                     log.warning("caches_not_shared", upstream=self._backend.config.name, cause=str(error))
             await asyncio.sleep(max(self._clock.real_seconds(_PAUSE_SECONDS), _SHORTEST_PAUSE_SECONDS))
-
-    def _note(self, use: CacheUse) -> None:
-        if len(self._unsent) < _MOST_UNSENT:
-            wanted = min(len(use.chain), _MOST_LINKS_A_PROMPT)
-            links = min(wanted, _MOST_UNSENT_LINKS - self._unsent_links)
-            # A turn that lost its links to a full message must still count as unheard.
-            turn = use.turn if links == wanted else None
-            chain = b"".join([link.to_bytes(_LINK_BYTES) for link in use.chain[:links]])
-            tokens = list(use.tokens[:links])
-            self._unsent.append(
-                _Item(use.url, chain, tokens, use.total, use.scale, use.number, turn, use.is_correction)
-            )
-            self._unsent_links += links
 
     async def _exchange(self, items: list[_Item]) -> bytes:
         """Returns the id of the last entry that was read."""
@@ -110,4 +121,4 @@ class CacheNews:
             return  # It is damaged, or of a later version.
         now = self._clock()
         for item in news.items:
-            self._pool.hear(news.gateway, item.use(), now)
+            self._sharing.hear(news.gateway, item.use(), now)

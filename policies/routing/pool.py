@@ -1,44 +1,18 @@
 """Follows each request on a pool's replicas, and learns their caches from how it went."""
 
-import itertools
 import math
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
-from weakref import WeakValueDictionary
+from collections.abc import Collection, Sequence
 
-from msgspec import Struct, structs
-from xxhash import xxh3_64_intdigest
+from msgspec import Struct
 
 from policies.events import Request, Usage
 from policies.routing._placement import Placement
+from policies.routing._sharing import CacheUse, Sharing
 from policies.routing._steps import Cut
 from policies.routing.cache import CacheModel
 from policies.routing.replica import Replica
 from policies.routing.settings import PoolSettings
 from policies.routing.stack import LinkRun, Span
-
-_ERROR_TO_CORRECT = 0.05
-_MOST_KNOWN_TURNS = 65_536
-_use_numbers = itertools.count()
-"""One for the process, since a request can outlive its replica and its pool."""
-
-
-class CacheUse(Struct, frozen=True):
-    """A prompt that a replica has prefilled, for the other gateways in front of it."""
-
-    url: str
-    chain: Sequence[int]
-    """Empty for a prompt that is protected or unread, which only takes up room."""
-    tokens: Sequence[int]
-    total: int
-    """Estimated tokens. A step ends before its last link does."""
-    scale: float
-    number: int
-    """Tells it from this gateway's other uses."""
-    turn: int | None = None
-    """Names a real request by its conversation and length."""
-    is_correction: bool = False
-    """It gives the real size, with the reply, of the use that was told with this number."""
 
 
 class Assignment:
@@ -66,7 +40,8 @@ class Assignment:
         """For a real request, the estimated tokens that some tier should supply."""
         self.run = run
         self.tokens = run.end
-        self.use = CacheUse(replica.url, run.chain, run.tokens, run.end, run.scale, next(_use_numbers))
+        self.use: CacheUse | None = None
+        """What other gateways are told of it."""
         self.work = work
         self.started = now
         self.prefilled: float | None = None
@@ -99,11 +74,8 @@ class ReplicaPool:
         """Whether `max_in_flight` applies."""
         self.last_finish = -math.inf
         self.predictions = Predictions()
-        self.on_use: Callable[[CacheUse], None] | None = None
-        """Set where other gateways use these replicas, and need to `hear` each."""
-        self._known_turns: OrderedDict[tuple[str, int], None] = OrderedDict()
-        self._heard: WeakValueDictionary[tuple[str, int], LinkRun] = WeakValueDictionary()
-        """The others' uses, for as long as a stack keeps them."""
+        self.sharing: Sharing | None = None
+        """Set where other gateways use these replicas."""
         self._turn = 0
         self._placement = Placement(self)
         self.configure(urls, settings)
@@ -115,8 +87,8 @@ class ReplicaPool:
         self.shared_tier.describe(settings.shared_tier_tokens or None)
         known = {replica.url: replica for replica in self.replicas}
         self.replicas = [known.get(url) or Replica(url, settings) for url in dict.fromkeys(urls)]
-        if gone := known.keys() - set(urls):
-            self._known_turns = OrderedDict.fromkeys(key for key in self._known_turns if key[0] not in gone)
+        if self.sharing and (gone := known.keys() - set(urls)):
+            self.sharing.forget(gone)
         fewest = min((replica.conversations for replica in known.values()), default=0)
         for replica in self.replicas:
             replica.configure(settings)
@@ -159,13 +131,6 @@ class ReplicaPool:
         """False once it is removed, or ejected while another is not."""
         return replica in self._in_service(self.replicas, now)
 
-    def knows_turn(self, request: Request, url: str, links: int) -> bool:
-        """Whether a turn of this conversation, so many links long, is known to have gone to this replica.
-
-        The request need not continue it: clients edit and fork their histories.
-        """
-        return (url, _turn_name(request, links)) in self._known_turns
-
     def uncached(self, replica: Replica, request: Request | None, tokens: int, home: str | None) -> int:
         """The prefill work that a request would be for this replica now."""
         spans = replica.cache.stack.match(request.chain, request.tokens) if request else []
@@ -184,17 +149,20 @@ class ReplicaPool:
             run = self._remember(cache, request, max(tokens, request.tokens[-1]))
         assignment = Assignment(replica, spans, held, run, work, now)
         assignment.expected = expected
-        if self.on_use and request and not request.protected:
-            assignment.use = structs.replace(assignment.use, turn=_turn_name(request, len(request.chain)))
-            self._note_turn(assignment.use)
-        return self._begin(assignment, now)
+        return self._begin(self.share(assignment, request), now)
 
     def assign_part(self, replica: Replica, request: Request, cut: Cut, work: int, now: float) -> Assignment:
         """A step of a request. It ends in `finish` too."""
         spans = replica.cache.stack.match(request.chain, request.tokens)
         held = replica.cache.held(spans, replica.cache.capacity, self.scale)
         run, spans = replica.cache.use_part(request.chain, request.tokens, spans, cut.tokens, self.scale)
-        return self._begin(Assignment(replica, spans, held, run, work, now), now)
+        return self._begin(self.share(Assignment(replica, spans, held, run, work, now)), now)
+
+    def share(self, ticket: Assignment, request: Request | None = None) -> Assignment:
+        """Has any other gateways told of it, once it is prefilled."""
+        if self.sharing:
+            ticket.use = self.sharing.begin(ticket.replica.url, ticket.run, request)
+        return ticket
 
     def _begin(self, assignment: Assignment, now: float) -> Assignment:
         replica = assignment.replica
@@ -207,8 +175,8 @@ class ReplicaPool:
     def first_byte(self, ticket: Assignment, now: float) -> None:
         if ticket.prefilled is None:
             self._end_prefill(ticket, now)
-            if self.on_use:
-                self.on_use(ticket.use)
+            if self.sharing and ticket.use:
+                self.sharing.tell(ticket.use)
 
     def _end_prefill(self, ticket: Assignment, now: float) -> None:
         ticket.prefilled = now
@@ -238,27 +206,6 @@ class ReplicaPool:
         elif not served:
             self.retract(ticket)
 
-    def hear(self, gateway: str, use: CacheUse, now: float) -> None:
-        """Without the others' prompts, a gateway cannot tell which of its own they have evicted."""
-        replica = next((each for each in self.replicas if each.url == use.url), None)
-        if replica is None:
-            return
-        stack, name = replica.cache.stack, (gateway, use.number)
-        if use.is_correction:
-            if run := self._heard.get(name):
-                run.end, run.scale = use.total, use.scale
-                stack.weigh(run)
-            return
-        run = self._heard[name] = stack.use(use.chain, use.tokens, use.total, use.scale)
-        run.ready, run.used_at = True, now
-        self._note_turn(use)
-        if not use.chain:
-            return
-        if use.total < use.tokens[-1]:
-            run.held = use.total
-        elif self.settings.shared_tier_tokens:
-            self.shared_tier.stack.use(use.chain, use.tokens, use.tokens[-1], use.scale)
-
     def settle(self, ticket: Assignment, usage: Usage) -> float:
         """Corrects the replica's model from real usage. Returns real tokens to an estimated one."""
         replica, run = ticket.replica, ticket.run
@@ -269,11 +216,8 @@ class ReplicaPool:
         run.scale = scale
         run.end = ticket.tokens + round(usage.output_tokens / scale)
         cache.stack.weigh(run)
-        told = ticket.use
-        if self.on_use and not math.isclose(
-            run.end * scale, told.total * told.scale, rel_tol=_ERROR_TO_CORRECT
-        ):
-            self.on_use(CacheUse(told.url, (), (), run.end, scale, told.number, is_correction=True))
+        if self.sharing and ticket.use:
+            self.sharing.correct(ticket.use, run)
         if ticket.alone and ticket.prefilled is not None and not (usage.read_tokens is None and ticket.spans):
             cold = usage.input_tokens - (usage.read_tokens or 0)
             replica.timed_prefill(cold, ticket.prefilled - ticket.started)
@@ -284,13 +228,6 @@ class ReplicaPool:
         ticket.run.held = ticket.held
         ticket.run.ready = False
         ticket.replica.cache.stack.weigh(ticket.run)
-
-    def _note_turn(self, use: CacheUse) -> None:
-        if use.turn is not None:
-            self._known_turns[use.url, use.turn] = None
-            self._known_turns.move_to_end((use.url, use.turn))
-            if len(self._known_turns) > _MOST_KNOWN_TURNS:
-                self._known_turns.popitem(last=False)
 
     def _in_service(self, replicas: list[Replica], now: float) -> list[Replica]:
         return [replica for replica in replicas if replica.healthy(now)] or replicas
@@ -312,8 +249,3 @@ class ReplicaPool:
         if self.settings.shared_tier_tokens:
             self.shared_tier.stack.use(request.chain, request.tokens, tokens, self.scale)
         return cache.stack.use(request.chain, request.tokens, tokens, self.scale)
-
-
-def _turn_name(request: Request, links: int) -> int:
-    opening, speaker = request.conversation
-    return xxh3_64_intdigest(ascii((opening, speaker, links)).encode())

@@ -110,7 +110,8 @@ class RefillPlanner:
         run.used_at = now
         replica.refilling = True
         replica.note_work()
-        return Refill(step, Assignment(replica, sent, held, run, 0, now), warm.chain[-1], stop == wanted)
+        ticket = self._pool.share(Assignment(replica, sent, held, run, 0, now))
+        return Refill(step, ticket, warm.chain[-1], stop == wanted)
 
     def _within_share(
         self, replica: Replica, hottest: Sequence[Warm], now: float

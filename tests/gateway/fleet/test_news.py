@@ -8,6 +8,8 @@ import msgspec
 import pytest
 from cryptography.fernet import Fernet
 
+from gateway.upstream._news import Outbox
+from policies.routing._sharing import CacheUse
 from tests.gateway.harness import chat, free_port, text, until
 
 HISTORY = text(2000, "old")
@@ -196,3 +198,25 @@ async def test_a_reloaded_gateway_and_a_new_one_hear_each_other(start, start_pro
     new = await start(urls=[max(urls)])
     await new.post(chat("one", HISTORY))
     await hears(reloaded, 1900)
+
+
+def message_of(outbox, lengths):
+    for number, links in enumerate(lengths):
+        outbox.add(CacheUse("r0", range(links), range(1, links + 1), links, 1.0, number, turn=number))
+    return [item.use() for item in outbox.take()]
+
+
+def test_a_turn_whose_links_did_not_fit_takes_its_room_and_counts_as_unheard():
+    outbox = Outbox()
+    uses = message_of(outbox, [9000] * 7 + [8000, 500, 3])
+    assert [(len(use.chain), use.total, use.turn) for use in uses[6:]] == [
+        (8192, 9000, 6),
+        (8000, 8000, 7),
+        (192, 500, None),
+        (0, 3, None),
+    ]
+    assert [(use.chain, use.turn) for use in message_of(outbox, [3])] == [([0, 1, 2], 0)]
+
+
+def test_prompts_past_a_full_message_are_left_out():
+    assert [use.number for use in message_of(Outbox(), [1] * 5000)] == list(range(4096))

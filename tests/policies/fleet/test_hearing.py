@@ -1,11 +1,13 @@
 """Several gateways' pools in front of the same replicas."""
 
 import random
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
 
 from policies.events import Usage
+from policies.routing._sharing import Sharing
 from policies.routing._steps import cut_at
 from policies.routing.pool import ReplicaPool
 from policies.routing.settings import PoolSettings
@@ -14,10 +16,14 @@ from tests.policies.fleet.traffic import request
 
 def pools(count, **settings):
     made = [ReplicaPool(["r0"], PoolSettings(cache_tokens=10_000, **settings)) for _ in range(count)]
+
+    def tell(own, use):
+        for other in made:
+            if other is not own:
+                other.sharing.hear(str(id(own)), use, 0.0)
+
     for pool in made:
-        pool.on_use = lambda use, own=pool: [
-            other.hear(str(id(own)), use, 0.0) for other in made if other is not own
-        ]
+        pool.sharing = Sharing(pool, partial(tell, pool))
     return made
 
 
@@ -167,23 +173,23 @@ def test_exactly_the_turns_that_were_heard_are_known_however_the_history_forks(s
         send(draw.choice([first, second]), sent)
         heard.add(len(sent.chain))
         asked = branch(draw.randint(2, 12))
-        assert {links for links in range(14) if second.knows_turn(asked, "r0", links)} == heard
-        assert not second.knows_turn(asked, "r1", len(sent.chain))
-        assert not second.knows_turn(turn("another", 4), "r0", len(sent.chain))
+        assert {links for links in range(14) if second.sharing.knows_turn(asked, "r0", links)} == heard
+        assert not second.sharing.knows_turn(asked, "r1", len(sent.chain))
+        assert not second.sharing.knows_turn(turn("another", 4), "r0", len(sent.chain))
 
 
 @pytest.mark.parametrize("protected", [False, True])
 def test_a_protected_turn_is_not_remembered(protected):
     sent, both = request(("secret", 700), protected=protected), pools(2)
     send(both[0], sent)
-    assert [pool.knows_turn(sent, "r0", 1) for pool in both] == [not protected] * 2
+    assert [pool.sharing.knows_turn(sent, "r0", 1) for pool in both] == [not protected] * 2
 
 
 def test_sessions_that_open_alike_have_turns_of_their_own():
     first, second = pools(2)
     ours, theirs = (replace(turn("a", 4), session=name) for name in ("ours", "theirs"))
     send(first, ours)
-    assert [second.knows_turn(each, "r0", 5) for each in (ours, theirs)] == [True, False]
+    assert [second.sharing.knows_turn(each, "r0", 5) for each in (ours, theirs)] == [True, False]
 
 
 @pytest.mark.parametrize(("meanwhile", "is_known"), [(["r0", "r1"], True), (["r1"], False)])
@@ -192,4 +198,4 @@ def test_turns_are_forgotten_with_their_replica(meanwhile, is_known):
     send(pool, turn("a", 4))
     for urls in (meanwhile, ["r0"]):
         pool.configure(urls, pool.settings)
-    assert pool.knows_turn(turn("a", 4), "r0", 5) == is_known
+    assert pool.sharing.knows_turn(turn("a", 4), "r0", 5) == is_known
