@@ -84,11 +84,14 @@ class Gateway(Intake):
         for backend in self._loops.keys() - backends.values():
             for task in self._loops.pop(backend):
                 task.cancel()
+        added = [backend for backend in backends.values() if backend not in self._loops]
         for backend in backends.values():
             warm_loop = WarmLoop(backend)
             warm_loop.pin_listed_prompts()
-            if backend not in self._loops:
-                await self._start_loops(backend, warm_loop)
+            if backend in added:
+                self._start_loops(backend, warm_loop)
+        for backend in added:  # Last, since they all take requests during these waits.
+            await _restore_model(backend)
 
     async def stop(self) -> None:
         tasks = [task for tasks in self._loops.values() for task in tasks]
@@ -112,7 +115,7 @@ class Gateway(Intake):
         wallets.post()
         await asyncio.gather(wallets.read(), self.services.state.flush())
 
-    async def _start_loops(self, backend: Backend, warm_loop: WarmLoop) -> None:
+    def _start_loops(self, backend: Backend, warm_loop: WarmLoop) -> None:
         loops: list[Callable[[], Awaitable[None]]] = [backend.fleet.watch, warm_loop.refresh]
         loops.append(functools.partial(purge_protected, backend))
         if backend.hosting.has_replicas:
@@ -124,10 +127,13 @@ class Gateway(Intake):
         if self.services.state.history:
             loops.append(functools.partial(_save_model_later, backend))
         self._loops[backend] = [asyncio.create_task(keep_running(loop)) for loop in loops]
-        try:
-            await backend.load_model()
-        except ValueError as error:
-            log.warning("model_not_restored", upstream=backend.config.name, cause=str(error))
+
+
+async def _restore_model(backend: Backend) -> None:
+    try:
+        await backend.load_model()
+    except ValueError as error:
+        log.warning("model_not_restored", upstream=backend.config.name, cause=str(error))
 
 
 async def _save_model_later(backend: Backend) -> None:

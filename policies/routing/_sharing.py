@@ -57,7 +57,7 @@ class Sharing:
         """The others' uses, for as long as a stack keeps them."""
 
     def begin(self, url: str, run: LinkRun, request: Request | None) -> CacheUse:
-        """What to tell once this run is prefilled. A step or a refill has no request."""
+        """What to tell once this run is prefilled. The turn of a `request` is known from now."""
         turn = _turn_name(request, len(request.chain)) if request and not request.protected else None
         use = CacheUse(url, run.chain, run.tokens, run.end, run.scale, next(_use_numbers), turn)
         self._note_turn(use)

@@ -159,7 +159,7 @@ class ReplicaPool:
         return self._begin(self.share(Assignment(replica, spans, held, run, work, now)), now)
 
     def share(self, ticket: Assignment, request: Request | None = None) -> Assignment:
-        """Has any other gateways told of it, once it is prefilled."""
+        """Marks it to be told to the other gateways, if any, once it is prefilled."""
         if self.sharing:
             ticket.use = self.sharing.begin(ticket.replica.url, ticket.run, request)
         return ticket
