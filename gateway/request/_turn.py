@@ -96,8 +96,10 @@ async def _send_step(attempt: Attempt, cut: Cut, replica: Replica) -> Usage | No
         ) as upstream:
             if upstream.status < 300:
                 exchange.api.read_reply(await whole_body(upstream), reply)
-    if reply.usage:
-        prefilled = reply.usage.input_tokens - (reply.usage.read_tokens or 0)
-        attempt.slot.stepped_tokens += prefilled
-        prepared.backend.tally.stepped(prefilled)
-    return reply.usage
+    if reply.usage is None:
+        return None
+    usage = replica.with_count(reply.usage, exchange.api.path)
+    prefilled = usage.input_tokens - (usage.read_tokens or 0)
+    attempt.slot.stepped_tokens += prefilled
+    prepared.backend.tally.stepped(prefilled)
+    return usage

@@ -239,7 +239,7 @@ class PoolQueue:
         if turn.stepped is None or now - turn.arrived >= settings.queue_seconds or not self._is_ordered(line):
             return None
         uncached = self._pool.uncached(turn.replica, request, turn.tokens, turn.home)
-        size = line.stepper.size(uncached, rate, settings.queue_step_seconds, now)
+        size = line.stepper.size(uncached, rate, settings.queue_step_seconds, line.backlog.round_trip, now)
         if line.backlog.lanes.tokens > size:
             return None  # Others can pass it as it is.
         stop = turn.tokens - uncached + size
@@ -256,11 +256,14 @@ class PoolQueue:
 
     def _end_step(self, turn: Turn, usage: Usage | None, now: float) -> None:
         assert turn.step
-        (_, assignment), turn.step = turn.step, None
-        backlog = self._line(turn.replica).backlog
+        (cut, assignment), turn.step = turn.step, None
+        line = self._line(turn.replica)
         if usage is not None:
-            backlog.prefilled(assignment, now)
-        backlog.ended(assignment, now)
+            line.backlog.prefilled(assignment, now)
+            if usage.read_tokens is not None and usage.input_tokens:
+                cold = cut.tokens * (1 - usage.read_tokens / usage.input_tokens)
+                line.stepper.timed(cold, now - assignment.started, now)
+        line.backlog.ended(assignment, now)
         self._pool.finish(assignment, usage, False, now)
 
     def _estimate(self, turn: Turn, now: float) -> None:

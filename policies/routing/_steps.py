@@ -13,6 +13,8 @@ _FEWEST_TOKENS = 128
 _LAST_PART = 1.5
 """What is left goes whole once it is no more than this many steps."""
 _MEMORY_SECONDS = 120.0
+_FEWEST_ROUND_TRIPS = 2
+"""A step lasts this many times as long as the quickest request, so that half of it is prefill."""
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 10.0, 3600.0
 
 
@@ -52,13 +54,22 @@ class Stepper:
         self._counted_at = -math.inf
         self._failures = 0
         self._paused_until = -math.inf
+        self._last_rate = 0.0
+        self._timed_at = -math.inf
 
     def cached_request_arrived(self, now: float) -> None:
         self._cached_arrivals, self._counted_at = self._recent_arrivals(now) + 1, now
 
-    def size(self, uncached: int, rate: float, seconds: float, now: float) -> int:
+    def timed(self, tokens: float, seconds: float, now: float) -> None:
+        """A rate from short requests is mostly their round trip. A step shows what longer ones get."""
+        if seconds > 0:
+            self._last_rate, self._timed_at = tokens / seconds, now
+
+    def size(self, uncached: int, rate: float, seconds: float, round_trip: float, now: float) -> int:
         """The tokens of the next step, or 0 to send all that is left."""
-        tokens = max(_FEWEST_TOKENS, int(rate * seconds))
+        if now - self._timed_at < _MEMORY_SECONDS:
+            rate = max(rate, self._last_rate)
+        tokens = max(_FEWEST_TOKENS, int(rate * max(seconds, _FEWEST_ROUND_TRIPS * round_trip)))
         overtakers = self._recent_arrivals(now) / _MEMORY_SECONDS * uncached / rate
         pays = uncached > _LAST_PART * tokens and overtakers >= 1 and now >= self._paused_until
         return tokens if pays else 0

@@ -5,6 +5,7 @@ from collections import deque
 
 from msgspec import Struct, structs
 
+from policies.events import Usage
 from policies.routing.cache import CacheModel
 from policies.routing.settings import PoolSettings
 
@@ -15,6 +16,8 @@ READINGS_TO_GO_STALE = 60
 REQUEST_TOKENS = 128
 """The prefill work that a request in flight is worth, since its decoding slows every batch."""
 _READINGS_TO_BE_ALONE = 60
+_READINGS_TO_BE_ONE_ENGINE = 300
+"""A rolling update behind one URL alternates start times too, but only for a while."""
 _FIRST_EJECTION_SECONDS = 2.0
 _LONGEST_EJECTION_SECONDS = 60.0
 _TIMED_PREFILL_TOKENS = 64
@@ -68,7 +71,8 @@ class Replica:
         self._reading = Telemetry()
         self._equal_readings = 0
         self._readings_alone = math.inf
-        self._is_balancer = False
+        self._readings_of_one_engine = math.inf
+        self._apis_with_counts: set[str] = set()
         self._start_times: deque[float] = deque(maxlen=64)
         self._counter_at_restart = math.inf
         self._queue_moved = 0.0
@@ -98,7 +102,7 @@ class Replica:
 
     @property
     def has_several_engines(self) -> bool:
-        return self._is_balancer or self._told.has_several_engines
+        return self._readings_of_one_engine < _READINGS_TO_BE_ONE_ENGINE or self._told.has_several_engines
 
     def healthy(self, now: float) -> bool:
         return self.passes_probes and now >= self._ejected_until
@@ -167,8 +171,8 @@ class Replica:
         self.foreign_requests = max(0, reported - self._busiest)
         self._readings_alone = 0 if self.foreign_requests else self._readings_alone + 1
         self._busiest = self.in_flight + self.refilling
-        if reading.started in self._start_times and old.started not in (None, reading.started):
-            self._is_balancer = True
+        has_alternated = reading.started in self._start_times and old.started not in (None, reading.started)
+        self._readings_of_one_engine = 0 if has_alternated else self._readings_of_one_engine + 1
         if self._is_new_process(reading):
             self.restarted()
         self._told = Telemetry(
@@ -185,9 +189,18 @@ class Replica:
     def restarted(self) -> None:
         self.restarts += 1
         self.cache.stack.clear()
+        self._apis_with_counts.clear()
         self.reconsider_refills()
         self._was_down = False
         self._told = structs.replace(self._told, started=None, prompt_tokens=None)
+
+    def with_count(self, usage: Usage, api: str) -> Usage:
+        """Older vLLM and SGLang leave out a cached count of 0, so a whole miss would pass for unknown."""
+        if usage.read_tokens is not None:
+            self._apis_with_counts.add(api)
+        elif api in self._apis_with_counts:
+            return structs.replace(usage, read_tokens=0)
+        return usage
 
     def timed_prefill(self, tokens: int, seconds: float) -> None:
         """Queueing and decoding only ever slow a sample, so the estimate rises at once and falls slowly."""

@@ -1,6 +1,7 @@
 """The cache-aware queue, through a gateway in front of a simulated engine."""
 
 import asyncio
+import json
 import re
 import shlex
 from pathlib import Path
@@ -125,6 +126,29 @@ async def test_an_event_that_opens_a_stream_is_not_the_end_of_its_prefill(start_
         assert await queued_tokens() > 0
         prefilled.set()
         await until(is_prefilled)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("hit", "mispredicted"), [(2000, 2000), (None, 0)])
+async def test_a_cached_count_that_is_left_out_is_a_miss_once_the_engine_has_given_one(
+    start_scripted, start_gateway, stream, hit, mispredicted
+):
+    counts = [None, hit, None]
+
+    async def engine(request):
+        if request.path != CHAT:
+            return web.Response()
+        details = (cached := counts.pop(0)) and {"cached_tokens": cached}
+        reply = json.dumps({"usage": {"prompt_tokens": 2000, "prompt_tokens_details": details}})
+        if stream:
+            return web.Response(text=f"data: {reply}\n\ndata: [DONE]\n\n", content_type="text/event-stream")
+        return web.json_response(text=reply)
+
+    gateway = await start_gateway("--kind", "vllm", "--upstream", await start_scripted(engine))
+    for _ in range(3):
+        assert (await gateway.post(chat("hello", HISTORY, stream=stream))).status == 200
+    await gateway.metric_reaches(0, "replica_in_flight")
+    assert await gateway.metric("cache_mispredicted_tokens_total") == mispredicted
 
 
 @pytest.mark.parametrize(("drops", "stays"), [(1, True), (99, False)])

@@ -104,6 +104,8 @@ def test_one_engine_that_serves_in_order_is_still_given_little_ahead():
         ([Telemetry(0, has_several_engines=True), Telemetry()], False),
         ([Telemetry(0, started=started) for started in (1, 2, 1)], False),
         ([Telemetry(0, started=started) for started in (1, 2, 2)], True),
+        ([Telemetry(0, started=started) for started in (1, 2, 1, *[2] * 300)], False),
+        ([Telemetry(0, started=started) for started in (1, 2, 1, *[2] * 301)], True),
     ],
 )
 def test_nothing_is_held_for_a_url_whose_telemetry_shows_several_engines(readings, is_held):

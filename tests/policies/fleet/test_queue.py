@@ -215,6 +215,27 @@ def test_a_prompt_goes_whole_where_nobody_would_pass_or_steps_are_off(desk):
     assert desk().arrive(("long", 20_000), standing=STEPPED).assignment
 
 
+@pytest.mark.parametrize(
+    ("round_trip", "most_times_as_long", "longest_step"),
+    [(0.05, 1.1, 1.5), (0.2, 1.35, 1.5), (2.0, 4, 4.0)],
+)
+def test_steps_grow_past_a_rate_that_was_mostly_round_trips(round_trip, most_times_as_long, longest_step):
+    desk, rate, tokens = Desk(), 20_000, 100_000
+    for number in range(6000):
+        question = desk.arrive(("history", 5000), (number, 30))
+        desk.now += round_trip - 30 / RATE
+        desk.answer(question)
+    long, began, steps = desk.arrive(("long", tokens), standing=STEPPED), desk.now, []
+    while desk.queue.due(desk.now) and long.step:
+        work = long.step[1].work
+        steps.append(round_trip + work / rate)
+        desk.now += steps[-1] - work / RATE
+        desk.step(long)
+    seconds = desk.now - began + round_trip + long.assignment.work / rate
+    assert seconds < most_times_as_long * (round_trip + tokens / rate)
+    assert longest_step / 2 < max(steps) <= longest_step
+
+
 def test_steps_stop_when_one_is_not_read_by_the_next():
     desk = busy_desk()
     long = desk.arrive(("long", 20_000), standing=STEPPED)
