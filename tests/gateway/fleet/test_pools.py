@@ -138,3 +138,23 @@ async def test_a_listed_prompt_is_warmed_in_steps_and_real_work_cancels_one(site
     assert len(text) < len(SYSTEM["content"]) / 4
     await ask(client, user("hi"))
     assert step.status == 499
+
+
+@pytest.mark.parametrize(("policy", "refills_traffic"), [("long-ttl", False), ("fixed", True)])
+async def test_long_ttl_refills_only_the_listed_prompts(site, tmp_path, policy, refills_traffic):
+    def refilled(message):
+        return sum(call.status == 200 and message in call.json()["messages"] for call in warms(engine))
+
+    listed, prompt = {"role": "system", "content": words("listed", 1500)}, tmp_path / "prompt.json"
+    prompt.write_text(json.dumps({"model": "simulated", "messages": [listed]}))
+    await site.add_engines(1)
+    (engine,), client = site.engines, await site.gateway(policy=policy, upstream={"keep_warm": [str(prompt)]})
+    await until(lambda: refilled(listed))
+    for question in range(3):
+        await ask(client, SYSTEM, user(f"question {question}"))
+    before = refilled(listed)
+    engine.engine.restart()
+    await until(lambda: refilled(listed) > before)
+    # Listed prompts go first, and the hottest prefix straight after.
+    await (until(lambda: refilled(SYSTEM)) if refills_traffic else asyncio.sleep(1))
+    assert (await ask(client, SYSTEM, user("one more")) > 2_800) == refills_traffic

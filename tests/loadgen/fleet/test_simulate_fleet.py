@@ -12,6 +12,7 @@ from loadgen.fleet.simulate import FleetSetup, simulate_fleet
 from loadgen.scenarios.timeline import Shape
 from loadgen.scenarios.traffic import rows
 from loadgen.traces import read_trace
+from tests.loadgen.traces.samples import block_row, jsonl, read
 
 MOONCAKE = Path(__file__).parents[4] / "shared/traces/mooncake-conversation.jsonl.gz"
 
@@ -36,6 +37,26 @@ def test_refills_turn_every_hot_request_after_a_burst_into_a_hit(tmp_path):
     assert (cold.warms, cold.useful_warm_hits) == (0, 0)
     assert warmed.useful_warm_hits == 3 * 4
     assert warmed.read_tokens - cold.read_tokens == warmed.captured_value == 3 * 4 * 4096
+
+
+def test_a_refill_in_steps_is_one_warm_whether_used_or_wasted(tmp_path):
+    """The prefix takes many steps at this rate. It is lost twice, and asked for only after the first."""
+    hot = [block_row(1000 * at, 8192, list(range(16))) for at in (0, 10, 20, 200)]
+    trace = read(tmp_path, jsonl(*hot, block_row(400_000, 512, [99])))
+    setup = FleetSetup(1, prefill_rate=1000, restarts=(50.0, 250.0))
+    _, arm = simulate_fleet(trace, ["fixed"], setup).arms
+    assert (arm.warms, arm.useful_warm_hits, arm.wasted_writes) == (2, 1, 1)
+    assert arm.warm_tokens > 4 * 8192  # Each step sends the prefix so far.
+
+
+@pytest.mark.parametrize(("cache_tokens", "waits"), [(3047, True), (3048, False)])
+def test_a_request_that_does_not_fit_beside_one_still_decoding_waits_for_it(tmp_path, cache_tokens, waits):
+    """Each holds 1,524 tokens and decodes for 50 s. The second comes 10 s after the first."""
+    both = [block_row(at, 1024, ids, output_length=500) for at, ids in ((0, [0, 1]), (10_000, [2, 3]))]
+    setup = FleetSetup(1, cache_tokens, prefill_rate=1024, decode_rate=10)
+    (arm,) = simulate_fleet(read(tmp_path, jsonl(*both)), [], setup).arms
+    assert (arm.requests, arm.failures) == (2, 0)
+    assert arm.time_to_first_token.mean == pytest.approx((1 + 42) / 2 if waits else 1)
 
 
 @pytest.mark.parametrize(("tier", "survives"), [("host", False), ("shared", True)])
