@@ -168,6 +168,7 @@ class Relay:
             self._check_opening(body)
         elif attempt.reply.failed:
             attempt.reply.error = body
+        self._complete_usage()
         self.first_byte()
         self.response = self._whole_response(upstream, upstream.status, body)
 
@@ -227,6 +228,7 @@ class Relay:
             self._writing, patience.seconds = False, limits.upstream_stall_seconds
             chunk = await upstream.content.readany()
         usage.read_into(attempt.reply, exchange.api)
+        self._complete_usage()
         self._last_bytes = b""
 
     async def pass_stream(self, upstream: aiohttp.ClientResponse, patience: Patience) -> None:
@@ -283,6 +285,7 @@ class Relay:
         if not attempt.reply.ended:
             raise aiohttp.ServerDisconnectedError
         self._last_bytes = rest
+        self._complete_usage()
 
     async def write_last_bytes(self) -> None:
         assert self.response is not None and self._last_bytes is not None
@@ -327,6 +330,14 @@ class Relay:
             with contextlib.suppress(ConnectionError):
                 await self.response.write(replies.error_event(failure, exchange.client_api.dialect))
         transport.close()
+
+    def _complete_usage(self) -> None:
+        """Only at a reply's end, since one that is cut may have its cached count still to come."""
+        attempt, prepared = self._attempt, self._attempt.prepared
+        if attempt.reply.usage and not attempt.reply.failed and prepared.backend.hosting.has_replicas:
+            attempt.reply.usage = attempt.slot.replica.with_count(
+                attempt.reply.usage, prepared.exchange.api.path
+            )
 
     def _note_cut_stream(self) -> None:
         reply, was_read = self._attempt.reply, self._last_bytes is not None

@@ -24,10 +24,6 @@ def settle(attempt: Attempt) -> None:
         return
     with attempt.budget as budget, attempt.slot as slot:
         backend.wake_queues()  # They run later, and find the room given back here.
-        # A stream that was cut may have given a size, with the cached count still to come.
-        is_whole = not attempt.reply.failed and (attempt.reply.ended or not exchange.reading.stream)
-        if usage and is_whole and backend.hosting.has_replicas:
-            attempt.reply.usage = usage = slot.replica.with_count(usage, exchange.api.path)
         slot.usage = usage
         if usage and slot.stepped_tokens:
             attempt.reply.usage = usage = without_steps(usage, slot.stepped_tokens)

@@ -191,6 +191,8 @@ class _WarmAttempt:
                     egress=self._backend.egress,
                 ) as upstream:
                     await self._read(channel, budget, upstream)
+            if self._reply.usage and self._backend.hosting.has_replicas:
+                self._reply.usage = replica.with_count(self._reply.usage, prompt.api.path)
         except (aiohttp.ClientError, OSError, Refusal) as error:
             # A live upstream may have counted it. Charging for a dead one would drain the budgets.
             if not self._status:

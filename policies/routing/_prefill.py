@@ -11,6 +11,7 @@ _MEMORY_SECONDS = 60.0
 _MEMORY_REPLIES = 200
 _FEWEST_REPLIES = 8
 _MEMORY_FIRST_BYTES = 256
+_SHORT_TOKENS = 512
 _LATE_SECONDS, _LATE_TIMES = 5.0, 4
 """A first byte that is this much later than expected awaits something other than prefill."""
 
@@ -94,7 +95,7 @@ class PrefillBacklog:
 
     @property
     def round_trip(self) -> float:
-        """At most this much of a request's time is not prefill. 0 until enough have shown it."""
+        """The quickest first byte of the latest short requests, or 0 until there have been enough."""
         times = self._first_byte_seconds
         return min(times) if len(times) >= _FEWEST_REPLIES else 0.0
 
@@ -139,7 +140,8 @@ class PrefillBacklog:
                 self.ended(oldest, now)  # It is stuck, and must not keep the others waiting.
             self._look_for_lanes(assignment, oldest, now)
             self._from_first_bytes.add(assignment.work, now - max(oldest.started, self._last_first_byte))
-            self._first_byte_seconds.append(now - assignment.started)
+            if assignment.work <= _SHORT_TOKENS:
+                self._first_byte_seconds.append(now - assignment.started)
             self._last_first_byte = now
             self.ended(assignment, now)
 

@@ -14,7 +14,7 @@ _LAST_PART = 1.5
 """What is left goes whole once it is no more than this many steps."""
 _MEMORY_SECONDS = 120.0
 _FEWEST_ROUND_TRIPS = 2
-"""A step lasts this many times as long as the quickest request, so that half of it is prefill."""
+"""A step lasts this many times as long as a round trip, so that half of it is prefill."""
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 10.0, 3600.0
 
 

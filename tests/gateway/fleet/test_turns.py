@@ -151,6 +151,31 @@ async def test_a_cached_count_that_is_left_out_is_a_miss_once_the_engine_has_giv
     assert await gateway.metric("cache_mispredicted_tokens_total") == mispredicted
 
 
+@pytest.mark.parametrize(("hangs_up", "mispredicted"), [(True, 0), (False, 2000)])
+async def test_a_stream_that_is_cut_before_its_cached_count_is_no_miss(
+    start_scripted, start_gateway, hangs_up, mispredicted
+):
+    async def engine(request):
+        if request.path != CHAT:
+            return web.Response()
+        usage = {"prompt_tokens": 2000}
+        if not (await request.json()).get("stream"):
+            return web.json_response({"usage": usage | {"prompt_tokens_details": {"cached_tokens": 0}}})
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        last = json.dumps({"choices": [{"finish_reason": "stop"}], "usage": usage})
+        await response.write(f"data: {last}\n\n".encode())
+        await asyncio.sleep(60 * hangs_up)
+        return response
+
+    gateway = await start_gateway("--kind", "vllm", "--upstream", await start_scripted(engine))
+    await gateway.post(chat("hello", HISTORY))
+    async with gateway.session.post(CHAT, json=chat("hello", HISTORY, stream=True)) as reply:
+        await (reply.content.readany() if hangs_up else reply.read())
+    await gateway.metric_reaches(0, "replica_in_flight")
+    assert await gateway.metric("cache_mispredicted_tokens_total") == mispredicted
+
+
 @pytest.mark.parametrize(("drops", "stays"), [(1, True), (99, False)])
 async def test_a_connection_closed_while_idle_does_not_count_against_the_replica(
     start_scripted, start_gateway, drops, stays

@@ -236,6 +236,15 @@ def test_steps_grow_past_a_rate_that_was_mostly_round_trips(round_trip, most_tim
     assert longest_step / 2 < max(steps) <= longest_step
 
 
+def test_the_prefill_of_long_turns_is_not_taken_for_a_round_trip():
+    desk = Desk()
+    for number in range(100):
+        desk.answer(desk.arrive(("history", 5000), (number, 4000)))
+    long = desk.arrive(("long", 40_000), standing=STEPPED)
+    assert desk.queue.due(desk.now) == [long]
+    assert long.step[1].work == pytest.approx(1.5 * RATE, abs=1)
+
+
 def test_steps_stop_when_one_is_not_read_by_the_next():
     desk = busy_desk()
     long = desk.arrive(("long", 20_000), standing=STEPPED)
