@@ -1,7 +1,6 @@
 """How much prefill an engine has been given and has not finished, and how fast it gets through it."""
 
 import math
-from collections import deque
 
 from policies.routing._lanes import Lanes
 from policies.routing.pool import Assignment
@@ -10,8 +9,6 @@ _MEMORY_SECONDS = 60.0
 """Seconds of prefill over which a measured rate fades."""
 _MEMORY_REPLIES = 200
 _FEWEST_REPLIES = 8
-_MEMORY_FIRST_BYTES = 256
-_SHORT_TOKENS = 512
 _LATE_SECONDS, _LATE_TIMES = 5.0, 4
 """A first byte that is this much later than expected awaits something other than prefill."""
 
@@ -90,14 +87,7 @@ class PrefillBacklog:
         self._from_whole_replies = _RateFromWholeReplies()
         self._alone = _RateFromFirstBytes()
         """Of the streams that had no other ahead of them."""
-        self._first_byte_seconds: deque[float] = deque(maxlen=_MEMORY_FIRST_BYTES)
         self.lanes = Lanes()
-
-    @property
-    def round_trip(self) -> float:
-        """The quickest first byte of the latest short requests, or 0 until there have been enough."""
-        times = self._first_byte_seconds
-        return min(times) if len(times) >= _FEWEST_REPLIES else 0.0
 
     @property
     def rate(self) -> float | None:
@@ -140,8 +130,6 @@ class PrefillBacklog:
                 self.ended(oldest, now)  # It is stuck, and must not keep the others waiting.
             self._look_for_lanes(assignment, oldest, now)
             self._from_first_bytes.add(assignment.work, now - max(oldest.started, self._last_first_byte))
-            if assignment.work <= _SHORT_TOKENS:
-                self._first_byte_seconds.append(now - assignment.started)
             self._last_first_byte = now
             self.ended(assignment, now)
 

@@ -188,7 +188,10 @@ class PoolQueue:
     def first_byte(self, turn: Turn, now: float) -> None:
         assert turn.assignment
         self._pool.first_byte(turn.assignment, now)
-        self._line(turn.replica).backlog.prefilled(turn.assignment, now)
+        line = self._line(turn.replica)
+        line.backlog.prefilled(turn.assignment, now)
+        if turn.standing.streams:
+            line.stepper.first_byte(turn.assignment.work, now - turn.assignment.started)
 
     def finish(self, turn: Turn, usage: Usage | None, failed: bool, now: float) -> None:
         if turn.step:
@@ -239,11 +242,11 @@ class PoolQueue:
         if turn.stepped is None or now - turn.arrived >= settings.queue_seconds or not self._is_ordered(line):
             return None
         uncached = self._pool.uncached(turn.replica, request, turn.tokens, turn.home)
-        size = line.stepper.size(uncached, rate, settings.queue_step_seconds, line.backlog.round_trip, now)
-        if line.backlog.lanes.tokens > size:
-            return None  # Others can pass it as it is.
-        stop = turn.tokens - uncached + size
-        return cut_at(request.tokens, stop) if size and stop < request.tokens[-1] else None
+        size = line.stepper.size(uncached, rate, settings.queue_step_seconds, now)
+        if not size or line.backlog.lanes.tokens > size:
+            return None  # Nobody would pass it, or they can as it is.
+        stop = turn.tokens - uncached + (line.stepper.trial_size(settings.queue_step_seconds) or size)
+        return cut_at(request.tokens, stop) if stop < request.tokens[-1] else None
 
     def _send_step(self, turn: Turn, cut: Cut, line: _Line, now: float) -> None:
         assert turn.request
@@ -260,6 +263,7 @@ class PoolQueue:
         line = self._line(turn.replica)
         if usage is not None:
             line.backlog.prefilled(assignment, now)
+            line.stepper.first_byte(assignment.work, now - assignment.started)
             if usage.read_tokens is not None and usage.input_tokens:
                 cold = cut.tokens * (1 - usage.read_tokens / usage.input_tokens)
                 line.stepper.timed(cold, now - assignment.started, now)

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ _FEWEST_TOKENS = 128
 _LAST_PART = 1.5
 """What is left goes whole once it is no more than this many steps."""
 _MEMORY_SECONDS = 120.0
+_MEMORY_FIRST_BYTES = 256
 _FEWEST_ROUND_TRIPS = 2
 """A step lasts this many times as long as a round trip, so that half of it is prefill."""
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 10.0, 3600.0
@@ -56,23 +58,36 @@ class Stepper:
         self._paused_until = -math.inf
         self._last_rate = 0.0
         self._timed_at = -math.inf
+        self._first_byte_seconds: deque[float] = deque(maxlen=_MEMORY_FIRST_BYTES)
+        self._first_bytes_since_short = math.inf
 
     def cached_request_arrived(self, now: float) -> None:
         self._cached_arrivals, self._counted_at = self._recent_arrivals(now) + 1, now
+
+    def first_byte(self, tokens: int, seconds: float) -> None:
+        self._first_byte_seconds.append(seconds)
+        is_short = tokens <= 2 * _FEWEST_TOKENS
+        self._first_bytes_since_short = 0 if is_short else self._first_bytes_since_short + 1
 
     def timed(self, tokens: float, seconds: float, now: float) -> None:
         """A rate from short requests is mostly their round trip. A step shows what longer ones get."""
         if seconds > 0:
             self._last_rate, self._timed_at = tokens / seconds, now
 
-    def size(self, uncached: int, rate: float, seconds: float, round_trip: float, now: float) -> int:
+    def size(self, uncached: int, rate: float, seconds: float, now: float) -> int:
         """The tokens of the next step, or 0 to send all that is left."""
         if now - self._timed_at < _MEMORY_SECONDS:
             rate = max(rate, self._last_rate)
-        tokens = max(_FEWEST_TOKENS, int(rate * max(seconds, _FEWEST_ROUND_TRIPS * round_trip)))
+        if self._knows_round_trip:
+            seconds = max(seconds, self._fewest_seconds)
+        tokens = max(_FEWEST_TOKENS, int(rate * seconds))
         overtakers = self._recent_arrivals(now) / _MEMORY_SECONDS * uncached / rate
         pays = uncached > _LAST_PART * tokens and overtakers >= 1 and now >= self._paused_until
         return tokens if pays else 0
+
+    def trial_size(self, seconds: float) -> int:
+        """Where every first byte is slow, a tiny step tells distance from prefill. Otherwise 0."""
+        return _FEWEST_TOKENS if not self._knows_round_trip and self._fewest_seconds > seconds else 0
 
     def verify(self, usage: Usage | None, earlier: int, now: float) -> bool:
         """Whether to go on. `earlier` is the real size of the step before, which it should have read."""
@@ -85,6 +100,15 @@ class Stepper:
             self._failures = 0
         # One that was all cached shows that the prompt is not cold, or cannot be cut here.
         return usage.input_tokens - usage.read_tokens >= _FEWEST_TOKENS / 2
+
+    @property
+    def _knows_round_trip(self) -> bool:
+        return self._first_bytes_since_short < _MEMORY_FIRST_BYTES
+
+    @property
+    def _fewest_seconds(self) -> float:
+        """Every first byte takes a round trip, so the quickest bounds it."""
+        return _FEWEST_ROUND_TRIPS * min(self._first_byte_seconds, default=0.0)
 
     def _recent_arrivals(self, now: float) -> float:
         return self._cached_arrivals * math.exp((self._counted_at - now) / _MEMORY_SECONDS)

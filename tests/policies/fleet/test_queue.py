@@ -215,34 +215,42 @@ def test_a_prompt_goes_whole_where_nobody_would_pass_or_steps_are_off(desk):
     assert desk().arrive(("long", 20_000), standing=STEPPED).assignment
 
 
-@pytest.mark.parametrize(
-    ("round_trip", "most_times_as_long", "longest_step"),
-    [(0.05, 1.1, 1.5), (0.2, 1.35, 1.5), (2.0, 4, 4.0)],
-)
-def test_steps_grow_past_a_rate_that_was_mostly_round_trips(round_trip, most_times_as_long, longest_step):
-    desk, rate, tokens = Desk(), 20_000, 100_000
-    for number in range(6000):
-        question = desk.arrive(("history", 5000), (number, 30))
-        desk.now += round_trip - 30 / RATE
+def ask_often(desk, times, tokens, seconds):
+    for _ in range(times):
+        question = desk.arrive(("history", 5000), (desk.now, tokens))
+        desk.now += seconds - tokens / RATE
         desk.answer(question)
-    long, began, steps = desk.arrive(("long", tokens), standing=STEPPED), desk.now, []
+
+
+def steps_of(desk, tokens, round_trip, rate):
+    """The seconds of each step of a cold prompt, and of the request that follows them."""
+    long, steps = desk.arrive(("long", tokens), standing=STEPPED), []
     while desk.queue.due(desk.now) and long.step:
         work = long.step[1].work
         steps.append(round_trip + work / rate)
         desk.now += steps[-1] - work / RATE
         desk.step(long)
-    seconds = desk.now - began + round_trip + long.assignment.work / rate
-    assert seconds < most_times_as_long * (round_trip + tokens / rate)
-    assert longest_step / 2 < max(steps) <= longest_step
+    return [*steps, round_trip + long.assignment.work / rate]
 
 
-def test_the_prefill_of_long_turns_is_not_taken_for_a_round_trip():
+@pytest.mark.parametrize("question_tokens", [30, 600, 4000])
+@pytest.mark.parametrize(("round_trip", "most_times_as_long"), [(0.05, 1.1), (0.2, 1.35), (1.5, 4)])
+def test_steps_grow_past_a_rate_that_was_mostly_round_trips(question_tokens, round_trip, most_times_as_long):
+    desk, rate, tokens = Desk(), 20_000, 100_000
+    ask_often(desk, 3000, question_tokens, round_trip + question_tokens / rate)
+    *steps, last = steps_of(desk, tokens, round_trip, rate)
+    assert sum(steps) + last < most_times_as_long * (round_trip + tokens / rate)
+    assert 0.5 < max(steps) / max(1.5, 2 * round_trip) < 1.01
+
+
+@pytest.mark.parametrize("turn_tokens", [600, 4000])
+@pytest.mark.parametrize("stalled_questions", [0, 8])
+def test_neither_prefill_nor_an_old_stall_is_taken_for_a_round_trip(turn_tokens, stalled_questions):
     desk = Desk()
-    for number in range(100):
-        desk.answer(desk.arrive(("history", 5000), (number, 4000)))
-    long = desk.arrive(("long", 40_000), standing=STEPPED)
-    assert desk.queue.due(desk.now) == [long]
-    assert long.step[1].work == pytest.approx(1.5 * RATE, abs=1)
+    ask_often(desk, stalled_questions, 30, 15)
+    ask_often(desk, 1000, turn_tokens, turn_tokens / RATE)
+    *steps, _ = steps_of(desk, 40_000, 0, RATE)
+    assert max(steps) == pytest.approx(1.5, abs=0.01)
 
 
 def test_steps_stop_when_one_is_not_read_by_the_next():
