@@ -172,8 +172,10 @@ class PoolQueue:
 
     def step_ended(self, turn: Turn, usage: Usage | None, now: float) -> None:
         """With no usage if it failed. Only the request itself can count against the replica."""
+        stepper = self._line(turn.replica).stepper
+        was_trial = stepper.trial_size(self._pool.settings.queue_step_seconds) > 0
         self._end_step(turn, usage, now)
-        goes_on = self._line(turn.replica).stepper.verify(usage, turn.stepped or 0, now)
+        goes_on = stepper.verify(usage, turn.stepped or 0, was_trial, now)
         turn.stepped = usage.input_tokens if usage and goes_on else None
         self._estimate(turn, now)
 

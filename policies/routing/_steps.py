@@ -59,15 +59,14 @@ class Stepper:
         self._last_rate = 0.0
         self._timed_at = -math.inf
         self._first_byte_seconds: deque[float] = deque(maxlen=_MEMORY_FIRST_BYTES)
-        self._first_bytes_since_short = math.inf
+        self._were_short: deque[bool] = deque(maxlen=_MEMORY_FIRST_BYTES)
 
     def cached_request_arrived(self, now: float) -> None:
         self._cached_arrivals, self._counted_at = self._recent_arrivals(now) + 1, now
 
     def first_byte(self, tokens: int, seconds: float) -> None:
         self._first_byte_seconds.append(seconds)
-        is_short = tokens <= 2 * _FEWEST_TOKENS
-        self._first_bytes_since_short = 0 if is_short else self._first_bytes_since_short + 1
+        self._were_short.append(tokens <= 2 * _FEWEST_TOKENS)
 
     def timed(self, tokens: float, seconds: float, now: float) -> None:
         """A rate from short requests is mostly their round trip. A step shows what longer ones get."""
@@ -89,7 +88,7 @@ class Stepper:
         """Where every first byte is slow, a tiny step tells distance from prefill. Otherwise 0."""
         return _FEWEST_TOKENS if not self._knows_round_trip and self._fewest_seconds > seconds else 0
 
-    def verify(self, usage: Usage | None, earlier: int, now: float) -> bool:
+    def verify(self, usage: Usage | None, earlier: int, was_trial: bool, now: float) -> bool:
         """Whether to go on. `earlier` is the real size of the step before, which it should have read."""
         if usage is None or usage.read_tokens is None or usage.read_tokens < earlier - _slack(usage, earlier):
             pause = _FIRST_PAUSE_SECONDS * 2 ** min(self._failures, 20)
@@ -99,11 +98,12 @@ class Stepper:
         if earlier:
             self._failures = 0
         # One that was all cached shows that the prompt is not cold, or cannot be cut here.
-        return usage.input_tokens - usage.read_tokens >= _FEWEST_TOKENS / 2
+        return was_trial or usage.input_tokens - usage.read_tokens >= _FEWEST_TOKENS / 2
 
     @property
     def _knows_round_trip(self) -> bool:
-        return self._first_bytes_since_short < _MEMORY_FIRST_BYTES
+        """One short request may have waited for something else."""
+        return self._were_short.count(True) > 1
 
     @property
     def _fewest_seconds(self) -> float:

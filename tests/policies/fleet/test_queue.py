@@ -244,13 +244,23 @@ def test_steps_grow_past_a_rate_that_was_mostly_round_trips(question_tokens, rou
 
 
 @pytest.mark.parametrize("turn_tokens", [600, 4000])
-@pytest.mark.parametrize("stalled_questions", [0, 8])
-def test_neither_prefill_nor_an_old_stall_is_taken_for_a_round_trip(turn_tokens, stalled_questions):
+@pytest.mark.parametrize(("stalled_questions", "turns"), [(0, 100), (1, 100), (8, 300)])
+def test_neither_prefill_nor_an_old_stall_is_taken_for_a_round_trip(turn_tokens, stalled_questions, turns):
     desk = Desk()
     ask_often(desk, stalled_questions, 30, 15)
-    ask_often(desk, 1000, turn_tokens, turn_tokens / RATE)
+    ask_often(desk, turns, turn_tokens, turn_tokens / RATE)
     *steps, _ = steps_of(desk, 40_000, 0, RATE)
     assert max(steps) == pytest.approx(1.5, abs=0.01)
+
+
+def test_a_trial_step_that_was_cached_ends_no_steps_but_a_full_one_does():
+    desk = Desk()
+    ask_often(desk, 100, 4000, 4)
+    long, works = desk.arrive(("long", 40_000), standing=STEPPED), []
+    while desk.queue.due(desk.now) and long.step:
+        works.append(long.step[1].work)
+        desk.step(long, read=long.step[0].tokens)
+    assert works == pytest.approx([128, 1500], abs=1)
 
 
 def test_steps_stop_when_one_is_not_read_by_the_next():
