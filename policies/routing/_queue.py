@@ -56,6 +56,7 @@ class Turn:
     uncached: int = 0
     estimated_at: float = -math.inf
     step: tuple[Cut, Assignment] | None = None
+    step_is_trial: bool = False
     stepped: int | None = 0
     """The real size of its last step. None once it is to have no more."""
     step_work: int = 0
@@ -172,10 +173,8 @@ class PoolQueue:
 
     def step_ended(self, turn: Turn, usage: Usage | None, now: float) -> None:
         """With no usage if it failed. Only the request itself can count against the replica."""
-        stepper = self._line(turn.replica).stepper
-        was_trial = stepper.trial_size(self._pool.settings.queue_step_seconds) > 0
         self._end_step(turn, usage, now)
-        goes_on = stepper.verify(usage, turn.stepped or 0, was_trial, now)
+        goes_on = self._line(turn.replica).stepper.verify(usage, turn.stepped or 0, turn.step_is_trial, now)
         turn.stepped = usage.input_tokens if usage and goes_on else None
         self._estimate(turn, now)
 
@@ -256,6 +255,7 @@ class PoolQueue:
         work = max(1, cut.tokens - turn.cached)
         turn.step = cut, self._pool.assign_part(turn.replica, turn.request, cut, work, now)
         line.backlog.sent(turn.step[1], True, now)
+        turn.step_is_trial = line.stepper.trial_size(self._pool.settings.queue_step_seconds) > 0
         turn.step_work += work
         self._estimate(turn, now)
 

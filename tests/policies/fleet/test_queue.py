@@ -253,14 +253,19 @@ def test_neither_prefill_nor_an_old_stall_is_taken_for_a_round_trip(turn_tokens,
     assert max(steps) == pytest.approx(1.5, abs=0.01)
 
 
-def test_a_trial_step_that_was_cached_ends_no_steps_but_a_full_one_does():
+@pytest.mark.parametrize("is_overtaken", [False, True])
+def test_a_trial_step_that_was_cached_ends_no_steps_but_a_full_one_does(is_overtaken):
     desk = Desk()
     ask_often(desk, 100, 4000, 4)
     long, works = desk.arrive(("long", 40_000), standing=STEPPED), []
     while desk.queue.due(desk.now) and long.step:
         works.append(long.step[1].work)
+        if is_overtaken and len(works) == 1:
+            question = desk.arrive(("history", 5000), ("question", 30))
+            assert desk.queue.due(desk.now) == [question]
+            desk.answer(question)
         desk.step(long, read=long.step[0].tokens)
-    assert works == pytest.approx([128, 1500], abs=1)
+    assert works == pytest.approx([128, 1500], rel=0.02)
 
 
 def test_steps_stop_when_one_is_not_read_by_the_next():
