@@ -265,7 +265,7 @@ def test_a_trial_step_that_was_cached_ends_no_steps_but_a_full_one_does(is_overt
             assert desk.queue.due(desk.now) == [question]
             desk.answer(question)
         desk.step(long, read=long.step[0].tokens)
-    assert works == pytest.approx([128, 1500], rel=0.02)
+    assert works == pytest.approx([128, 1500], abs=1)
 
 
 def test_steps_stop_when_one_is_not_read_by_the_next():
