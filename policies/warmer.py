@@ -226,6 +226,8 @@ class Warmer:
     def unsent(self, warm: Warm, now: float, why: str = "") -> None:
         if warm.kind == "refresh":
             self._refresher.withdraw(warm, now, why)
+        else:
+            self._hot.abandon(warm)
 
     def at_once(self, model: str, now: float) -> int:
         """How many of a model's refreshes may be in flight: a few, until some are seen to read."""

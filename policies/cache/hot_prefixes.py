@@ -15,6 +15,8 @@ from policies.events import PrefixKey, Request, Usage, Warm
 MAX_HOT = 512
 COLD_FREQUENCY = 0.05
 """Recent requests below which a prefix is no longer hot: two requests fade to this in 18 minutes."""
+_MOST_UNJUDGED = 1000
+"""Of one prefix. A replica that has left the pool never judges its refill."""
 
 
 def judge_refill(usage: Usage | None) -> Verdict:
@@ -36,6 +38,8 @@ class _Unjudged(Struct):
     """Tokens that some tier held without it."""
     reach: int
     """The size of its latest step."""
+    abandoned: int = 0
+    """The most that a step which got no reply may have left in the cache."""
 
 
 class HotPrefixes:
@@ -54,6 +58,7 @@ class HotPrefixes:
         self._heat: dict[Prefix, float] = {}
         self._next_sweep = -math.inf
         self._unjudged: dict[Prefix, dict[str, _Unjudged]] = {}
+        """By replica, oldest first."""
 
     def note_use(self, prefix: Prefix, own_tokens: int) -> None:
         # All frequencies fade at one rate, so this logarithm orders prefixes at any later time too.
@@ -79,7 +84,7 @@ class HotPrefixes:
         # A pinned prefix holds its prompt itself, and must not outlive its pin here.
         for prefix in list(self._unjudged):
             if prefix not in self._heat and self.pinned.get(prefix.key) is not prefix:
-                self.wasted += len(self._unjudged.pop(prefix))
+                self.wasted += prefix.settle_warms(len(self._unjudged.pop(prefix)))
 
     def pin(self, request: Request, now: float) -> None:
         if request.prompt is not None:
@@ -119,47 +124,70 @@ class HotPrefixes:
     def verify(self, warm: Warm, usage: Usage | None, started_at: float) -> Verdict:
         """The steps of one long refill count as one."""
         verdict = judge_refill(usage)
-        prefix = self.pinned.get(warm.key) or self._index.entries.get(warm.key)
+        prefix, earlier = self._find(warm)
         if prefix is None or usage is None:
+            self.abandon(warm)
             self.wasted += verdict != "unknown" and not warm.continues
             return verdict
         prefix.refilled(started_at, first_step=not warm.continues)
         if usage.read_tokens is None:
             return verdict
-        read, earlier = usage.read_tokens, self._unjudged.get(prefix, {}).get(warm.replica)
-        kind = not prefix.shared, warm.evicts
+        read, kind = usage.read_tokens, (not prefix.shared, warm.evicts)
+        # What it finds cached it moves to the top, which brings every other entry as near to eviction.
+        free = 0 if warm.evicts and not warm.continues else read
         if warm.continues and earlier:
             kind = earlier.kind
-            # To read more than the step before had sent, it must have found it in some tier.
-            if read > earlier.reach:
+            # To read more than the steps before had sent, it must have found it in some tier.
+            is_from_tier = read > max(earlier.reach, earlier.abandoned)
+            if is_from_tier:
                 earlier.found = read
+            if warm.evicts or not is_from_tier:
+                free = min(read, earlier.reach)
             earlier.reach = usage.input_tokens
         elif verdict == "wrote":
-            self.wasted += prefix.settle_warms(earlier is not None)
             prefix.refill_wrote(started_at, read)
-            refill = _Unjudged(kind, started_at, read, usage.input_tokens)
-            self._unjudged.setdefault(prefix, {})[warm.replica] = refill
+            self._await_request(prefix, warm.replica, _Unjudged(kind, started_at, read, usage.input_tokens))
         else:
             self.wasted += not warm.continues
         if warm.key not in self.pinned:
-            # What it finds cached it moves to the top, which brings every other entry as near to eviction.
-            displaces = warm.evicts and not warm.continues
-            self.accounts.spent(kind, usage.input_tokens - (0 if displaces else read))
+            self.accounts.spent(kind, usage.input_tokens - free)
         return verdict
+
+    def abandon(self, warm: Warm) -> None:
+        """A step got no reply. An engine finishes its batch anyway, so the next step may read this one."""
+        _, earlier = self._find(warm)
+        if warm.continues and earlier:
+            # Only a reply gives a step's real size, so allow for a low estimate.
+            earlier.abandoned = max(earlier.abandoned, warm.tokens[-1] * 11 // 10)
+
+    def _find(self, warm: Warm) -> tuple[Prefix | None, _Unjudged | None]:
+        prefix = self.pinned.get(warm.key) or self._index.entries.get(warm.key)
+        return prefix, self._unjudged.get(prefix, {}).get(warm.replica) if prefix else None
+
+    def _await_request(self, prefix: Prefix, replica: str, refill: _Unjudged) -> None:
+        refills = self._unjudged.setdefault(prefix, {})
+        if replica in refills or len(refills) >= _MOST_UNJUDGED:
+            del refills[replica if replica in refills else next(iter(refills))]
+            self.wasted += prefix.settle_warms(1)
+        refills[replica] = refill
 
     def credit(
         self, prefixes: list[Prefix], read_tokens: int | None, started_at: float, replica: str = ""
     ) -> tuple[int, int]:
         """Tokens that a request read thanks to refills, and how many refills those were.
 
-        A refill is judged by the first request after it on its replica: any later one would have hit anyway.
+        A refill is judged by one request on its replica, the first after it to be answered: any later one
+        would have hit anyway. A request that names no replica judges the oldest refill.
         """
         tokens = warms = 0
         for prefix in prefixes:
-            refill = self._unjudged[prefix].get(replica) if prefix in self._unjudged else None
+            if not (refills := self._unjudged.get(prefix)):
+                continue
+            where = replica or next(iter(refills))
+            refill = refills.get(where)
             if refill is None or read_tokens is None or started_at < refill.at:
                 continue
-            del self._unjudged[prefix][replica]
+            del refills[where]
             prefix.settle_warms(1)
             rescued = min(read_tokens, prefix.tokens, refill.reach) - refill.found
             if rescued > min(32, prefix.tokens / 4):

@@ -86,8 +86,8 @@ class RefillPlanner:
         if usage.input_tokens > 0:
             self._pool.settle(refill.ticket, usage)
         cache, step = replica.cache, refill.warm
-        stuck = cache.held(cache.stack.match(step.chain, step.tokens), cache.trusted) <= refill.ticket.held
-        if refill.last_step or stuck:
+        replica.refilled_tokens = cache.held(cache.stack.match(step.chain, step.tokens), cache.trusted)
+        if refill.last_step or replica.refilled_tokens <= refill.ticket.held:
             replica.refills_tried[refill.prefix] = replica.refills_tried.get(refill.prefix, 0) + 1
 
     def cancel(self, refill: Refill) -> None:
@@ -105,7 +105,9 @@ class RefillPlanner:
     ) -> Refill:
         size = self._step_tokens(replica)
         stop = wanted if wanted - held < size * 1.25 else held + size
-        step = structs.replace(_leading(warm, stop), continues=replica.unfinished_refill == warm.chain[-1])
+        # Real requests may come between two steps. Only if they evicted the earlier ones is it a new refill.
+        continues = replica.unfinished_refill == warm.chain[-1] and held >= replica.refilled_tokens
+        step = structs.replace(_leading(warm, stop), continues=continues)
         run, sent = replica.cache.use_part(warm.chain, warm.tokens, spans, stop)
         run.used_at = now
         replica.refilling = True

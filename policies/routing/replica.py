@@ -66,6 +66,8 @@ class Replica:
         self.refills_cancelled = 0
         """Lately. Each doubles the quiet that the next refill waits for."""
         self.unfinished_refill: int | None = None
+        self.refilled_tokens = 0
+        """What the cache held of that prefix after its last step."""
         self.nothing_to_refill_at = -math.inf
         self._told = Telemetry()
         self._reading = Telemetry()
@@ -132,7 +134,6 @@ class Replica:
 
     def reconsider_refills(self) -> None:
         self.refills_tried.clear()
-        self.unfinished_refill = None
         self.nothing_to_refill_at = -math.inf
 
     def answered(self) -> None:
@@ -190,6 +191,7 @@ class Replica:
         self.restarts += 1
         self.cache.stack.clear()
         self._apis_with_counts.clear()
+        self.unfinished_refill = None
         self.reconsider_refills()
         self._was_down = False
         self._told = structs.replace(self._told, started=None, prompt_tokens=None)

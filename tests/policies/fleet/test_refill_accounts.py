@@ -122,3 +122,50 @@ def test_what_a_tier_held_anyway_is_not_claimed():
     # The first step ends inside the tier's first chunk, and so finds nothing.
     engine.refill([(128, 0), (TOKENS, TOKENS - 16)])
     assert (engine.ask(TOKENS).tokens, engine.warmer.wasted_warms(engine.now)) == (0, 1)
+
+
+@pytest.mark.parametrize("steps", [[(TOKENS, TOKENS - 2000)], [(128, 0), (TOKENS, TOKENS - 16)]])
+def test_what_a_tier_held_costs_the_same_in_steps(steps):
+    engine = Engine()
+    for _ in range(5):
+        engine.refill(steps)
+    assert engine.may_evict
+    engine.refill(steps)
+    assert not engine.may_evict
+
+
+@pytest.mark.parametrize(("read", "credit"), [(5000, TOKENS), (10_400, TOKENS), (15_000, 5000)])
+def test_what_a_cancelled_step_left_is_not_taken_for_a_tier(read, credit):
+    engine = Engine()
+    engine.refill([(5000, 0)])
+    step = replace(engine.warmer.hottest(engine.now, 1)[0], replica="a", continues=True)
+    engine.warmer.unsent(replace(step, tokens=[10_000]), engine.now)
+    engine.warmer.warmed(step, Usage(TOKENS, read_tokens=read), engine.now, engine.now)
+    assert engine.ask(TOKENS).tokens == credit
+
+
+def test_a_request_that_names_no_replica_judges_one_refill():
+    engine = Engine()
+    engine.refill(replica="a"), engine.refill(replica="b")
+    assert [engine.ask(TOKENS, "").tokens for _ in range(3)] == [TOKENS, TOKENS, 0]
+
+
+def test_a_refill_that_ends_after_its_prefix_went_cold_is_wasted_once():
+    engine = Engine()
+    (warm,) = engine.warmer.hottest(engine.now, 1)
+    engine.warmer.refreshes(5000, None, None)
+    engine.warmer.warmed(warm, Usage(TOKENS, read_tokens=0), 4999, 5001)
+    engine.warmer.refreshes(5020, None, None)
+    assert engine.warmer.wasted_warms(5020) == 1
+    engine.now = 5020
+    engine.ask(0), engine.ask(0)
+    engine.warmer.refreshes(10_000, None, None)
+    assert engine.warmer.wasted_warms(10_000) == 1
+
+
+def test_refills_on_replicas_that_have_left_are_written_off():
+    engine = Engine("fixed")
+    for number in range(1003):
+        engine.refill(replica=str(number))
+    assert engine.warmer.wasted_warms(engine.now) == 3
+    assert [engine.ask(TOKENS, replica).tokens for replica in "23"] == [0, TOKENS]

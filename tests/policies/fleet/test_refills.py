@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from policies.events import Usage
 from policies.fleet.replica import Telemetry
 from tests.policies.fleet.traffic import World, hot, request
 
@@ -111,6 +112,17 @@ def test_a_restart_is_refilled_in_steps_that_fit_the_measured_rate():
         (1200, 2, 0.6, True),
         (1600, 2, 1.0, True),
     ]
+
+
+@pytest.mark.parametrize(("between", "continues"), [(20, True), (10_000, False)])
+def test_a_refill_goes_on_after_a_request_unless_that_evicted_it(between, continues):
+    world = World(cache_tokens=10_000)
+    (replica,) = world.pool.replicas
+    hottest = [hot(("tools", 600), ("system", 1000))]
+    first = world.refiller.start(replica, hottest, world.now)
+    world.refiller.finish(first, Usage(first.warm.tokens[-1], read_tokens=0), world.now + 1)
+    world.send(request(("question", between)))
+    assert world.rest(hottest)[0][1].continues == continues
 
 
 def test_only_an_idle_replica_is_refilled_and_one_warm_at_a_time():
