@@ -226,7 +226,11 @@ class Warmer:
     def unsent(self, warm: Warm, now: float, why: str = "") -> None:
         if warm.kind == "refresh":
             self._refresher.withdraw(warm, now, why)
-        else:
+
+    def cancelled(self, warm: Warm, now: float) -> None:
+        """A warm was sent, and given up before its reply."""
+        self.unsent(warm, now)
+        if warm.kind == "refill":
             self._hot.abandon(warm)
 
     def at_once(self, model: str, now: float) -> int:

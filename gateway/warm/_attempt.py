@@ -214,9 +214,12 @@ class _WarmAttempt:
                 warmer.unsent(warm, now, why_not_sent)
             return
         was_paused = warmer.paused(now, warm.lane.model)
-        if reported is None and (self._was_cancelled or self._status == 429):
+        if reported is None and self._was_cancelled:
+            warmer.cancelled(warm, now)
+            verdict = "cancelled"
+        elif reported is None and self._status == 429:
             warmer.unsent(warm, now)
-            verdict = "cancelled" if self._was_cancelled else "failed"
+            verdict = "failed"
         else:
             verdict = warmer.warmed(warm, self.usage, self._started, now)
         if not warm.continues:  # A refill in steps is one warm.

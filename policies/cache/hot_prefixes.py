@@ -39,7 +39,7 @@ class _Unjudged(Struct):
     reach: int
     """The size of its latest step."""
     abandoned: int = 0
-    """The most that a step which got no reply may have left in the cache."""
+    """The most that a cancelled step may have left in the cache."""
 
 
 class HotPrefixes:
@@ -126,13 +126,12 @@ class HotPrefixes:
         verdict = judge_refill(usage)
         prefix, earlier = self._find(warm)
         if prefix is None or usage is None:
-            self.abandon(warm)
             self.wasted += verdict != "unknown" and not warm.continues
             return verdict
         prefix.refilled(started_at, first_step=not warm.continues)
         if usage.read_tokens is None:
             return verdict
-        read, kind = usage.read_tokens, (not prefix.shared, warm.evicts)
+        sent, read, kind = usage.input_tokens, usage.read_tokens, (not prefix.shared, warm.evicts)
         # What it finds cached it moves to the top, which brings every other entry as near to eviction.
         free = 0 if warm.evicts and not warm.continues else read
         if warm.continues and earlier:
@@ -143,18 +142,20 @@ class HotPrefixes:
                 earlier.found = read
             if warm.evicts or not is_from_tier:
                 free = min(read, earlier.reach)
-            earlier.reach = usage.input_tokens
-        elif verdict == "wrote":
-            prefix.refill_wrote(started_at, read)
-            self._await_request(prefix, warm.replica, _Unjudged(kind, started_at, read, usage.input_tokens))
+            earlier.reach = sent
+        # A first step that was still cached says nothing about the steps to come.
+        elif verdict == "wrote" or (not earlier and not warm.continues and sent + 32 < prefix.tokens):
+            found = read if verdict == "wrote" else sent
+            prefix.refill_wrote(started_at, found)
+            self._await_request(prefix, warm.replica, _Unjudged(kind, started_at, found, sent))
         else:
             self.wasted += not warm.continues
         if warm.key not in self.pinned:
-            self.accounts.spent(kind, usage.input_tokens - free)
+            self.accounts.spent(kind, sent - free)
         return verdict
 
     def abandon(self, warm: Warm) -> None:
-        """A step got no reply. An engine finishes its batch anyway, so the next step may read this one."""
+        """A step was cancelled. An engine finishes its batch anyway, so the next step may read this one."""
         _, earlier = self._find(warm)
         if warm.continues and earlier:
             # Only a reply gives a step's real size, so allow for a low estimate.

@@ -147,6 +147,8 @@ class ReplicaPool:
             run = cache.stack.use((), (), tokens, self.scale)
         else:
             run = self._remember(cache, request, max(tokens, request.tokens[-1]))
+            if replica.unfinished_refill is not None and replica.unfinished_refill in request.chain:
+                replica.unfinished_refill = None  # The request does the rest of it.
         assignment = Assignment(replica, spans, held, run, work, now)
         assignment.expected = expected
         return self._begin(self.share(assignment, request), now)

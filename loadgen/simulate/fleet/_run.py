@@ -324,7 +324,7 @@ class FleetRun:
         batches = math.floor((self._now - started) / batch_seconds) + 1
         engine.busy_until = min(engine.busy_until, started + batches * batch_seconds)
         self._planner.cancel(step)
-        self._warmer.unsent(step.warm, self._now)
+        self._warmer.cancelled(step.warm, self._now)
         self._book_warm(step, Usage(round((engine.busy_until - started) * rate), read_tokens=0), started)
 
     def _book_warm(self, step: Refill, usage: Usage, started: float) -> None:

@@ -124,11 +124,12 @@ def test_what_a_tier_held_anyway_is_not_claimed():
     assert (engine.ask(TOKENS).tokens, engine.warmer.wasted_warms(engine.now)) == (0, 1)
 
 
-@pytest.mark.parametrize("steps", [[(TOKENS, TOKENS - 2000)], [(128, 0), (TOKENS, TOKENS - 16)]])
-def test_what_a_tier_held_costs_the_same_in_steps(steps):
-    engine = Engine()
+@pytest.mark.parametrize("first", [[], [(128, 0)], [(2048, 2032)], [(2048, 2032), (8192, 8176)]])
+def test_what_a_tier_held_costs_the_same_in_steps(first):
+    engine, steps = Engine(), [*first, (TOKENS, TOKENS - 16)]
     for _ in range(5):
         engine.refill(steps)
+        engine.ask(0)
     assert engine.may_evict
     engine.refill(steps)
     assert not engine.may_evict
@@ -139,9 +140,26 @@ def test_what_a_cancelled_step_left_is_not_taken_for_a_tier(read, credit):
     engine = Engine()
     engine.refill([(5000, 0)])
     step = replace(engine.warmer.hottest(engine.now, 1)[0], replica="a", continues=True)
-    engine.warmer.unsent(replace(step, tokens=[10_000]), engine.now)
+    engine.warmer.cancelled(replace(step, tokens=[10_000]), engine.now)
     engine.warmer.warmed(step, Usage(TOKENS, read_tokens=read), engine.now, engine.now)
     assert engine.ask(TOKENS).tokens == credit
+
+
+def test_a_step_that_failed_left_nothing():
+    engine = Engine()
+    engine.refill([(128, 0)])
+    step = replace(engine.warmer.hottest(engine.now, 1)[0], replica="a", continues=True)
+    engine.warmer.warmed(step, None, engine.now, engine.now)
+    engine.warmer.unsent(step, engine.now)
+    engine.warmer.warmed(step, Usage(TOKENS, read_tokens=TOKENS - 16), engine.now, engine.now)
+    assert engine.ask(TOKENS).tokens == 0
+
+
+@pytest.mark.parametrize(("read", "useful"), [(2048, 1), (TOKENS - 16, 0)])
+def test_a_refill_whose_first_step_was_cached_is_useful_or_wasted_but_not_both(read, useful):
+    engine = Engine()
+    engine.refill([(2048, 2032), (TOKENS, read)])
+    assert (engine.ask(TOKENS).warms, engine.warmer.wasted_warms(engine.now)) == (useful, 1 - useful)
 
 
 def test_a_request_that_names_no_replica_judges_one_refill():

@@ -125,6 +125,17 @@ def test_a_refill_goes_on_after_a_request_unless_that_evicted_it(between, contin
     assert world.rest(hottest)[0][1].continues == continues
 
 
+def test_a_request_for_its_prefix_ends_a_refill():
+    world, parts = World(cache_tokens=10_000), [("tools", 600), ("system", 1000)]
+    (replica,) = world.pool.replicas
+    first = world.refiller.start(replica, [hot(*parts)], world.now)
+    world.refiller.finish(first, Usage(first.warm.tokens[-1], read_tokens=0), world.now + 1)
+    world.send(request(*parts, ("question", 10)))
+    world.churn(9)
+    assert replica.cache.stack.match(first.warm.chain, first.warm.tokens)
+    assert not world.rest([hot(*parts)])[0][1].continues
+
+
 def test_only_an_idle_replica_is_refilled_and_one_warm_at_a_time():
     world = World(cache_tokens=10_000)
     (replica,) = world.pool.replicas
