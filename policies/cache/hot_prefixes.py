@@ -38,6 +38,7 @@ class _Unjudged(Struct):
     """Tokens that some tier held without it."""
     reach: int
     """The size of its latest step."""
+    has_written: bool
     abandoned: int = 0
     """The most that a cancelled step may have left in the cache."""
 
@@ -132,6 +133,8 @@ class HotPrefixes:
         if usage.read_tokens is None:
             return verdict
         sent, read, kind = usage.input_tokens, usage.read_tokens, (not prefix.shared, warm.evicts)
+        # A first step that was still cached says nothing about the steps to come.
+        wrote, may_yet_write = verdict == "wrote", not warm.continues and sent + 32 < prefix.tokens
         # What it finds cached it moves to the top, which brings every other entry as near to eviction.
         free = 0 if warm.evicts and not warm.continues else read
         if warm.continues and earlier:
@@ -143,11 +146,11 @@ class HotPrefixes:
             if warm.evicts or not is_from_tier:
                 free = min(read, earlier.reach)
             earlier.reach = sent
-        # A first step that was still cached says nothing about the steps to come.
-        elif verdict == "wrote" or (not earlier and not warm.continues and sent + 32 < prefix.tokens):
-            found = read if verdict == "wrote" else sent
+            earlier.has_written |= wrote
+        elif wrote or (may_yet_write and not (earlier and earlier.has_written)):
+            found = read if wrote else sent
             prefix.refill_wrote(started_at, found)
-            self._await_request(prefix, warm.replica, _Unjudged(kind, started_at, found, sent))
+            self._await_request(prefix, warm.replica, _Unjudged(kind, started_at, found, sent, wrote))
         else:
             self.wasted += not warm.continues
         if warm.key not in self.pinned:
@@ -157,7 +160,7 @@ class HotPrefixes:
     def abandon(self, warm: Warm) -> None:
         """A step was cancelled. An engine finishes its batch anyway, so the next step may read this one."""
         _, earlier = self._find(warm)
-        if warm.continues and earlier:
+        if warm.continues and earlier and earlier.has_written:
             # Only a reply gives a step's real size, so allow for a low estimate.
             earlier.abandoned = max(earlier.abandoned, warm.tokens[-1] * 11 // 10)
 

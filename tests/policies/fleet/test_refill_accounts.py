@@ -162,6 +162,22 @@ def test_a_refill_whose_first_step_was_cached_is_useful_or_wasted_but_not_both(r
     assert (engine.ask(TOKENS).warms, engine.warmer.wasted_warms(engine.now)) == (useful, 1 - useful)
 
 
+def test_a_prefix_that_was_cached_all_along_is_not_claimed_after_a_cancelled_step():
+    engine = Engine()
+    engine.refill([(10_000, 9984)])
+    step = replace(engine.warmer.hottest(engine.now, 1)[0], replica="a", continues=True)
+    engine.warmer.cancelled(step, engine.now)
+    engine.warmer.warmed(step, Usage(TOKENS, read_tokens=TOKENS - 16), engine.now, engine.now)
+    assert engine.ask(TOKENS).tokens == 0
+
+
+def test_a_refill_that_wrote_nothing_leaves_the_next_its_credit():
+    engine = Engine()
+    engine.refill([(2048, 2032), (TOKENS, TOKENS - 16)])
+    engine.refill([(2048, 2032), (TOKENS, 2048)])
+    assert (engine.ask(TOKENS).tokens, engine.warmer.wasted_warms(engine.now)) == (TOKENS - 2048, 1)
+
+
 def test_a_request_that_names_no_replica_judges_one_refill():
     engine = Engine()
     engine.refill(replica="a"), engine.refill(replica="b")
