@@ -23,6 +23,7 @@ from gateway.errors import BadInput, run_command
 from loadgen.replay.options import Options
 from loadgen.replay.processes import Server, run_gateway
 from loadgen.traces import Trace, read_trace
+from policies.routing.settings import PoolSettings
 
 _QUIET_SECONDS = 15.0
 """Refills are over when the engine has prefilled nothing for this long."""
@@ -42,10 +43,10 @@ SETUPS = {
         "vllm",
         "",
         {
-            "sessions": ("arrival", "cache-aware"),
+            "sessions": ("arrival", "cache-aware", "lead-1"),
             "openings": ("arrival", "cache-aware"),
             "long": ("no-steps", "cache-aware"),
-            "short": ("arrival", "cache-aware"),
+            "short": ("arrival", "cache-aware", "lead-1", "lead-2"),
             "restart": ("demand-only", "learned"),
         },
     ),
@@ -62,8 +63,13 @@ SETUPS = {
         engine_priority="native",
     ),
 }
-POOLS: dict[str, dict[str, object]] = {"arrival": {"queue": "arrival"}, "no-steps": {"queue_step_seconds": 0}}
-WORKLOADS: dict[str, Callable[[Trace, int, bool], workloads.Workload]] = {
+POOLS: dict[str, dict[str, object]] = {
+    "arrival": {"queue": "arrival"},
+    "no-steps": {"queue_step_seconds": 0},
+    "lead-1": {"prefill_lead_seconds": 1},
+    "lead-2": {"prefill_lead_seconds": 2},
+}
+WORKLOADS: dict[str, Callable[[Trace, int, bool, int], workloads.Workload]] = {
     "sessions": workloads.sessions,
     "openings": workloads.openings,
     "long": workloads.long_prompts,
@@ -81,27 +87,30 @@ class Case(NamedTuple):
 class Run(NamedTuple):
     case: Case
     seed: int
+    pace: int = 1
 
     @property
     def name(self) -> str:
         return "_".join((*self.case, str(self.seed)))
 
 
-def plan(setup: str, kinds: Sequence[str], runs: int) -> Iterator[Run]:
+def plan(setup: str, kinds: Sequence[str], runs: int, pace: int) -> Iterator[Run]:
     """Arms take turns to go first, so that a drift in the machine's speed favours neither."""
     for kind, arms in SETUPS[setup].arms.items():
         for seed in range(0 if kind not in kinds else 1 if kind == "restart" else runs):
             for arm in arms[:: -1 if seed % 2 else 1]:
-                yield Run(Case(setup, kind, arm), seed)
+                yield Run(Case(setup, kind, arm), seed, pace)
 
 
 def _gateway(engine: Engine, run: Run, folder: Path) -> AbstractAsyncContextManager[Server]:
-    setup, _, arm = run.case
+    setup, workload, arm = run.case
+    # A quick engine is through the longest prompt that fits its cache before a step of the usual length.
+    steps = {"queue_step_seconds": PoolSettings().queue_step_seconds / run.pace} if workload == "long" else {}
     upstream = {
         "urls": [engine.url],
         "kind": engine.recipe.kind,
         "engine_priority": SETUPS[setup].engine_priority,
-        "pool": POOLS.get(arm, {}),
+        "pool": POOLS.get(arm, steps),
     }
     (logs := folder / run.name).mkdir(exist_ok=True)
     policy = "learned" if arm == "learned" else "demand-only"
@@ -144,7 +153,8 @@ async def _measure(setup: str, runs: Sequence[Run], whole: Trace, smoke: bool, s
         for run in (run for run in runs if run.case.workload in WORKLOADS):
             async with _gateway(engine, run, saved.folder) as gateway:
                 await _send(workloads.primer(), gateway, engine)
-                outcome = await _send(WORKLOADS[run.case.workload](whole, run.seed, smoke), gateway, engine)
+                work = WORKLOADS[run.case.workload](whole, run.seed, smoke, run.pace)
+                outcome = await _send(work, gateway, engine)
                 outcome.steps = await steps_sent([gateway.url])
             saved[run.name] = outcome
             progress(f"{run.name}, in {outcome.seconds:.0f} s: {' | '.join(_cells([outcome]))}")
@@ -198,13 +208,16 @@ COMPARISONS = (
         lambda change: change < 0,
         "sooner",
     ),
-    Comparison(
-        "vLLM, short requests a second against `arrival`",
-        Case("vllm", "short", "cache-aware"),
-        Case("vllm", "short", "arrival"),
-        "throughput",
-        lambda change: change >= -0.05,
-        "at most 5% fewer",
+    *(
+        Comparison(
+            f"vLLM, short requests a second with `{arm}` against `arrival`",
+            Case("vllm", "short", arm),
+            Case("vllm", "short", "arrival"),
+            "throughput",
+            lambda change: change >= -0.05,
+            "at most 5% fewer",
+        )
+        for arm in ("cache-aware", "lead-1", "lead-2")
     ),
     Comparison(
         "vLLM, tokens that hot requests prefill after a restart, `learned` against `demand-only`",
@@ -250,6 +263,7 @@ def main(
     setups: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(SETUPS)}.")] = None,
     only: Annotated[str, typer.Option(help=f"Of {', '.join(KINDS)}.")] = ",".join(KINDS),
     runs: Annotated[int, typer.Option(min=1)] = 3,
+    pace: Annotated[int, typer.Option(min=1, help="The engine's prefill rate, in 200 tokens a second.")] = 1,
     smoke: Annotated[bool, typer.Option(help="One tiny run of each, to show only that it works.")] = False,
     resume: Annotated[bool, typer.Option(help="Keep the runs that already have a result.")] = False,
     results: Path = RESULTS,
@@ -259,11 +273,12 @@ def main(
             raise BadInput(f"unknown {unknown.pop()!r}: choose from {', '.join(known)}")
     isolate()
     whole = read_trace(agent_sessions)
-    saved = Outcomes(results.resolve() / ("engines-smoke" if smoke else "engines"), resume=resume)
+    folder = "engines-smoke" if smoke else "engines" if pace == 1 else f"engines-pace-{pace}"
+    saved = Outcomes(results.resolve() / folder, resume=resume)
     outcomes: dict[Case, dict[int, Outcome]] = {}
     failed = False
     for setup in setups or SETUPS:
-        planned = list(plan(setup, only.split(","), 1 if smoke else runs))
+        planned = list(plan(setup, only.split(","), 1 if smoke else runs, pace))
         try:
             if left := [run for run in planned if run.name not in saved]:
                 asyncio.run(_measure(setup, left, whole, smoke, saved))

@@ -1,4 +1,4 @@
-"""Traffic for a real engine that caches 2,560 tokens and prefills some 200 a second."""
+"""Traffic for a real engine that caches 2,560 tokens and prefills some 200 a second, times `pace`."""
 
 import random
 from typing import NamedTuple
@@ -36,7 +36,7 @@ def primer() -> Workload:
     return _generated([_one_off(0.0, 0, 128)], 1)
 
 
-def sessions(whole: Trace, seed: int, smoke: bool, turns: int = 12) -> Workload:
+def sessions(whole: Trace, seed: int, smoke: bool, pace: int = 1, turns: int = 12) -> Workload:
     """Their histories add up to two or three times the cache.
 
     At this scale a history is prefilled about four times as fast as on a GPU, so the clock is too.
@@ -45,26 +45,29 @@ def sessions(whole: Trace, seed: int, smoke: bool, turns: int = 12) -> Workload:
     trace = part_of(
         whole, sessions=count, turns=turns, largest=100_000, longest_pause=20, spacing=8, seed=seed
     )
-    return Workload(trace, 2, scale=1 / 128, speed=4)
+    return Workload(trace, 2, scale=1 / 128, speed=4 * pace)
 
 
-def openings(whole: Trace, seed: int, smoke: bool) -> Workload:
+def openings(whole: Trace, seed: int, smoke: bool, pace: int = 1) -> Workload:
     """Sessions that end early, so that more of their prefill is new text, which no order can save."""
-    return sessions(whole, seed, smoke, turns=6)
+    return sessions(whole, seed, smoke, pace, turns=6)
 
 
-def long_prompts(_: Trace, seed: int, smoke: bool) -> Workload:
+def long_prompts(_: Trace, seed: int, smoke: bool, pace: int = 1) -> Workload:
     """A question a second on two cached prefixes, and two one-off prompts of 1,400 tokens."""
-    seconds, starts = (30, (22,)) if smoke else (55, (20, 40))
+    # A gateway learns over two minutes how often cached requests come, so a quicker run is no shorter.
+    seconds = 30 if smoke else 55 * pace
+    starts = (22,) if smoke else (seconds - 35, seconds - 15)
     draw = random.Random(seed)
     questions = [_question(float(at), at, at % HOT_PREFIXES, 128) for at in range(seconds)]
-    return _generated([*questions, *(_one_off(at + draw.random(), 1000 + at, 1400) for at in starts)], 1)
+    one_offs = [_one_off(at + draw.random(), 1000 + at, 1400) for at in starts]
+    return _generated([*questions, *one_offs], 1)._replace(speed=pace)
 
 
-def short_requests(_: Trace, seed: int, smoke: bool) -> Workload:
+def short_requests(_: Trace, seed: int, smoke: bool, pace: int = 1) -> Workload:
     """32 clients, each of which sends its next unrelated request as soon as it has a reply."""
     draw = random.Random(seed)
-    count = 8 if smoke else 96
+    count = 8 if smoke else 96 * pace
     return _generated([_one_off(0.0, n, draw.randrange(8, 40), f"{n % 32}") for n in range(count)], 4)
 
 
