@@ -95,7 +95,7 @@ class Run(NamedTuple):
 
 
 def plan(setup: str, kinds: Sequence[str], runs: int, pace: int) -> Iterator[Run]:
-    """Arms take turns to go first, so that a drift in the machine's speed favours neither."""
+    """The order of the arms alternates, so that a drift in the machine's speed favours none."""
     for kind, arms in SETUPS[setup].arms.items():
         for seed in range(0 if kind not in kinds else 1 if kind == "restart" else runs):
             for arm in arms[:: -1 if seed % 2 else 1]:
@@ -191,14 +191,15 @@ class Comparison(NamedTuple):
 COMPARISONS = (
     *(
         Comparison(
-            f"vLLM, tokens prefilled for {traffic} against `arrival`",
-            Case("vllm", traffic, "cache-aware"),
+            f"vLLM, tokens prefilled for {traffic} with `{arm}` against `arrival`",
+            Case("vllm", traffic, arm),
             Case("vllm", traffic, "arrival"),
             "prefilled",
             lambda change: change <= -0.25,
             "25% fewer",
         )
         for traffic in ("sessions", "openings")
+        for arm in SETUPS["vllm"].arms[traffic][1:]
     ),
     Comparison(
         "vLLM, mean first token against no steps",
@@ -273,7 +274,7 @@ def main(
             raise BadInput(f"unknown {unknown.pop()!r}: choose from {', '.join(known)}")
     isolate()
     whole = read_trace(agent_sessions)
-    folder = "engines-smoke" if smoke else "engines" if pace == 1 else f"engines-pace-{pace}"
+    folder = ("engines-smoke" if smoke else "engines") + ("" if pace == 1 else f"-pace-{pace}")
     saved = Outcomes(results.resolve() / folder, resume=resume)
     outcomes: dict[Case, dict[int, Outcome]] = {}
     failed = False

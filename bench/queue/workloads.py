@@ -54,7 +54,7 @@ def openings(whole: Trace, seed: int, smoke: bool, pace: int = 1) -> Workload:
 
 
 def long_prompts(_: Trace, seed: int, smoke: bool, pace: int = 1) -> Workload:
-    """A question a second on two cached prefixes, and two one-off prompts of 1,400 tokens."""
+    """`pace` questions a second on two cached prefixes, and two one-off prompts of 1,400 tokens."""
     # A gateway learns over two minutes how often cached requests come, so a quicker run is no shorter.
     seconds = 30 if smoke else 55 * pace
     starts = (22,) if smoke else (seconds - 35, seconds - 15)
